@@ -1,6 +1,7 @@
 """Probabilistic graphical models as pure JAX functions."""
 
 from pgmjax import chain, emissions, io, plot, structure, variational
+from pgmjax._kernels import kernel_info
 from pgmjax._numerics.fixed_point import fixed_point
 from pgmjax._numerics.status import ConvergenceWarning, Status
 from pgmjax._parameters.priors import Beta, Dirichlet, Gamma, Normal, NormalInverseWishart
@@ -73,6 +74,7 @@ __all__ = [
     "hammersley_clifford",
     "io",
     "junction_tree",
+    "kernel_info",
     "likelihood_weighting",
     "load",
     "loopy_belief_propagation",

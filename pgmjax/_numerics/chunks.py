@@ -8,14 +8,6 @@ from jax import lax
 from jaxtyping import Array, PyTree
 
 
-def in_memory_order(x: Array) -> Array:
-    """`x`, stored with its last axis fastest.
-
-    XLA otherwise treats a transpose as a relabelling, and carries the strides into the loop.
-    """
-    return lax.optimization_barrier(x.reshape(-1)).reshape(x.shape)
-
-
 def stack_chunks(function: Callable[..., PyTree], *arrays: Array, size: int) -> PyTree:
     """`function` of each chunk of at most `size` rows. The last is filled with rows of zeros."""
     rows = len(arrays[0])

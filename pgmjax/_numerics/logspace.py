@@ -9,6 +9,7 @@ Axes = int | tuple[int, ...] | None
 
 # Accelerators round float32 products to fewer bits unless asked not to.
 EXACT = lax.Precision.HIGHEST
+HALF_LOG_TWO_PI = 0.9189385332046727
 
 
 def finite_or_zero(peak: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
@@ -52,6 +53,12 @@ def _divide_jvp(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> 
     (x, y), (dx, dy) = primals, tangents
     ratio = divide(x, y)
     return ratio, _rescaled_ratio(dx, y) - ratio * _rescaled_ratio(dy, y)
+
+
+def share(x: Array, total: Array) -> Array:
+    """`x / total`, or zero where the total is too small to divide by."""
+    nothing = total < 4 * jnp.finfo(total.dtype).tiny
+    return divide(x * ~nothing, jnp.where(nothing, 1, total))
 
 
 def safe_sqrt(x: Float[Array, "*shape"]) -> Float[Array, "*shape"]:

@@ -1,18 +1,18 @@
 """The public chain functions: their argument checks and their results."""
 
 from functools import partial
+from typing import get_args
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray
 
 from pgmjax._display import Shown
-from pgmjax._numerics.checks import as_array, float_type, is_traced, reject, step_counts
-from pgmjax.chain import _paths, _scans
-from pgmjax.chain._layout import Chain
-from pgmjax.chain._scans import Scan, checked
+from pgmjax._kernels import Chain, chains, path_score
+from pgmjax._kernels.chains import Scan
+from pgmjax._numerics.checks import as_array, float_type, is_traced, one_of, reject, step_counts
+from pgmjax.chain import _checkpointed
 
 Initial = Float[ArrayLike, " K"]
 Transition = Float[ArrayLike, "K K"] | Float[ArrayLike, "T-1 K K"]
@@ -78,15 +78,9 @@ def _chain(initial: Initial, transition: Transition, emissions: Emissions, lengt
     )
 
 
-def _vouched(chain: Chain, value: Float[Array, ""]) -> Float[Array, ""]:
-    """`value`, or NaN for a traced length that is out of range."""
-    if chain.length is None:
-        return value
-    return jnp.where((chain.length >= 0) & (chain.length <= len(chain.emissions)), value, jnp.nan)
-
-
-def _states(chain: Chain, path: Int[Array, " T"], score: Float[Array, ""]) -> Int[Array, " T"]:
-    return jnp.where(chain.live()[:, 0] & jnp.isfinite(score), path, -1)
+def checked(scan: Scan) -> Scan:
+    one_of(scan, "scan", get_args(Scan))
+    return scan
 
 
 def log_z(
@@ -106,7 +100,9 @@ def log_z(
 
 @_compiled
 def _log_z(chain: Chain, scan: Scan) -> Array:
-    return _vouched(chain, _scans.log_z(chain, scan))
+    if scan == "checkpointed":
+        return chain.vouched(_checkpointed.of_chain(chain))
+    return chains.log_z(chain, scan)
 
 
 def filtering(
@@ -123,9 +119,7 @@ def filtering(
 
 @_compiled
 def _filtering(chain: Chain, scan: Scan) -> Filtered:
-    value, marginals = _scans.filtering(chain, scan)
-    possible = marginals.sum(1, keepdims=True) > 0
-    return Filtered(_vouched(chain, value), chain.masked(jnp.where(possible, marginals, jnp.nan)))
+    return Filtered(*chains.filtering(chain, scan))
 
 
 def forward_backward(
@@ -144,9 +138,7 @@ def forward_backward(
 
 @partial(jax.jit, static_argnums=(1, 2))
 def _forward_backward(chain: Chain, pairs: bool, scan: Scan) -> Posterior:
-    value, *expectations = _scans.smoothing(chain, pairs, scan)
-    value = _vouched(chain, value)
-    marginals, moves = (jnp.where(jnp.isfinite(value), x, jnp.nan) for x in expectations)
+    value, marginals, moves = chains.smoothing(chain, scan, pairs=pairs, undefined=True)
     return Posterior(value, marginals, moves.sum(0) if pairs else moves, moves if pairs else None)
 
 
@@ -164,15 +156,8 @@ def viterbi(
 
 @_compiled
 def _best_path(chain: Chain, scan: Scan) -> BestPath:
-    path = _scans.best_path(lax.stop_gradient(chain), scan)
-    # The search steps around NaN and +inf, which must not pass for a low score.
-    sound = jnp.all(
-        jnp.stack([jnp.max(x, initial=0) < jnp.inf for x in chain.without_padding()[:3]])
-    )
-    score = _paths.path_score(chain, path)
-    score = jnp.where(score == -jnp.inf, -jnp.inf, score)
-    score = _vouched(chain, jnp.where(sound, score, jnp.nan))
-    return BestPath(_states(chain, path, score), score)
+    score, path = chains.best_path(chain, scan)
+    return BestPath(path, score)
 
 
 def sample_path(
@@ -190,10 +175,7 @@ def sample_path(
     )
 
 
-@_compiled
-def _sample_path(key: PRNGKeyArray, chain: Chain, scan: Scan) -> Array:
-    path, value = _scans.sample_path(key, lax.stop_gradient(chain), scan)
-    return _states(chain, path, _vouched(chain, value))
+_sample_path = _compiled(chains.sample_path)
 
 
 def path_log_prob(
@@ -222,6 +204,6 @@ def _path_log_prob(path: Array, chain: Chain, scan: Scan) -> Array:
     exists = (path >= 0) & (path < len(chain.initial))
     # Centring first keeps large offsets from cancelling in the difference.
     centred, _ = chain.centred()
-    score = _paths.path_score(centred, jnp.where(exists, path, 0))
+    score = path_score(centred, jnp.where(exists, path, 0))
     impossible = (score == -jnp.inf) | jnp.any(chain.live()[:, 0] & ~exists)
-    return _vouched(chain, jnp.where(impossible, -jnp.inf, score - _scans.log_z(centred, scan)))
+    return chain.vouched(jnp.where(impossible, -jnp.inf, score - _log_z(centred, scan)))

@@ -14,8 +14,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int, PyTree
 
-from pgmjax.chain import _routes
-from pgmjax.chain._layout import Chain
+from pgmjax._kernels import Chain, prediction
 
 
 class Source(NamedTuple):
@@ -50,7 +49,7 @@ class Source(NamedTuple):
         # One more step, which emits nothing, holds the prediction.
         emissions = jnp.pad(emissions, ((0, 1), (0, 0)))
         chain = Chain(predicted, transition, emissions, jnp.clip(left, 0, len(emissions)))
-        term, predicted = _routes.prediction(chain)
+        term, predicted = prediction(chain)
         return jnp.where(left < len(emissions), 0, predicted), term
 
 

@@ -8,11 +8,12 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray
 
+from pgmjax._numerics.logspace import share
 from pgmjax._parameters.naming import parameters, value_of
 from pgmjax.emissions._channels import check_rank, one_observation
 from pgmjax.emissions._clusters import random_memberships
 from pgmjax.emissions._emission import Emission
-from pgmjax.emissions._moments import independent_moments, share
+from pgmjax.emissions._moments import Moments
 
 
 def alike(**given: Array) -> list[Array]:
@@ -62,7 +63,7 @@ class Elementwise(Emission):
         like = self._values[0]
         x = jnp.where(self._missing(x), jnp.nan, x).reshape(len(x), -1).astype(like.dtype)
         shares = random_memberships(cluster, x, weights, len(like)) * weights[:, None]
-        moments = independent_moments(x, shares)
+        moments = Moments.of(x, shares)
         variance = share(moments.scatter, moments.count) + 1e-4 * moments.mean**2
         variance = jnp.where(variance > 0, variance, 1)
         noise = jnp.exp(0.1 * jax.random.normal(shake, variance.shape, like.dtype))

@@ -7,17 +7,17 @@ import numpy as np
 from jax.scipy.special import ndtr
 from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray
 
+from pgmjax._kernels import condition, gaussian_log_probs
 from pgmjax._numerics.checks import finite, positive, positive_definite
-from pgmjax._numerics.logspace import EXACT
+from pgmjax._numerics.logspace import EXACT, share
 from pgmjax._parameters.constrained import EMPTY_SHARE
 from pgmjax._parameters.covariance import Covariances, Variances, diagonal
 from pgmjax._parameters.naming import replace
 from pgmjax._parameters.priors import NormalInverseWishart, expect, spread
-from pgmjax.emissions import _moments
 from pgmjax.emissions._channels import check_rank, one_observation
 from pgmjax.emissions._clusters import random_memberships
 from pgmjax.emissions._emission import Emission
-from pgmjax.emissions._moments import Moments, share
+from pgmjax.emissions._moments import Moments
 
 CovarianceType = Literal["full", "diagonal", "spherical", "tied"]
 
@@ -96,8 +96,8 @@ class Gaussian(Emission):
     def statistics(self, x: Array, weights: Float[Array, "N K"]) -> Moments:
         x, each = x.astype(weights.dtype), self._in_each_state
         if isinstance(each, Variances):
-            return _moments.independent_moments(x, weights)
-        return _moments.correlated_moments(x, weights, self.means, each.value)
+            return Moments.of(x, weights)
+        return Moments.of(x, weights, self.means, each.value)
 
     def update(self, statistics: Moments, *, prior: Any = None, frozen: dict | None = None) -> Self:
         moments, extra_count = statistics, jnp.zeros_like(self.means)
@@ -134,7 +134,7 @@ class Gaussian(Emission):
     def restart(self, key: PRNGKeyArray, x: Array, weights: Float[Array, " N"]) -> Self:
         cluster, shake = jax.random.split(key)
         shares = random_memberships(cluster, x, weights, len(self.means)) * weights[:, None]
-        moments = _moments.independent_moments(x.astype(shares.dtype), shares)
+        moments = Moments.of(x.astype(shares.dtype), shares)
         pooled = share(moments.scatter.sum(0), moments.count.sum(0))
         variances = jnp.maximum(pooled, 1e-3 * self._spread(moments))
         noise = jax.random.normal(shake, self.means.shape, self.means.dtype)
@@ -167,7 +167,7 @@ class Gaussian(Emission):
         """Holding a channel's mean away from the data's moves those that correlate with it."""
         each = self._in_each_state
         if isinstance(each, Covariances):
-            means += jax.vmap(_moments.condition)(each.value, self.means - means, frozen)[1]
+            means += jax.vmap(condition)(each.value, self.means - means, frozen)[1]
         return jnp.where(frozen, self.means, means)
 
     def _pseudo_data(self, prior: Any) -> tuple[Moments, Float[Array, "K D"]]:
@@ -218,14 +218,9 @@ class Gaussian(Emission):
         return replace(self, {"means": self._scales, "covariances": sizes})
 
     def _log_probs(self, x: Array, inputs: Array | None = None) -> Float[Array, "N K"]:
-        x, each = x.astype(jnp.result_type(x, self.means)), self._in_each_state
-        infinite = jnp.isinf(x)
-        x = jnp.where(infinite, 0, x)
-        if isinstance(each, Variances):
-            values = _moments.independent_log_probs(x, self.means, each.log_scales)
-        else:
-            values = _moments.correlated_log_probs(x, self.means, each)
-        return jnp.where(infinite.any(1, keepdims=True), -jnp.inf, values)
+        each = self._in_each_state
+        matrices = () if isinstance(each, Variances) else (each.inverse_factor, each.value)
+        return gaussian_log_probs(x, self.means, each.log_scales, *matrices)
 
     @property
     def _event_shape(self) -> tuple[int, ...]:

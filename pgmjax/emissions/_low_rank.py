@@ -9,13 +9,12 @@ from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray
 
 from pgmjax._numerics.branching import everywhere
 from pgmjax._numerics.checks import finite, positive, whole_number
-from pgmjax._numerics.logspace import EXACT
+from pgmjax._numerics.logspace import EXACT, HALF_LOG_TWO_PI
 from pgmjax._parameters.constrained import Positive
 from pgmjax._parameters.naming import replace
 from pgmjax.emissions._channels import one_observation
 from pgmjax.emissions._emission import Emission
 from pgmjax.emissions._gaussian import Gaussian
-from pgmjax.emissions._moments import HALF_LOG_TWO_PI
 
 
 class LowRankGaussian(Emission):

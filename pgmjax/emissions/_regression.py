@@ -15,7 +15,7 @@ from pgmjax._parameters.naming import replace
 from pgmjax.emissions._channels import one_observation
 from pgmjax.emissions._emission import Emission
 from pgmjax.emissions._gaussian import Gaussian
-from pgmjax.emissions._moments import Moments, correlated_moments
+from pgmjax.emissions._moments import Moments
 
 
 def check_width(inputs: Any, shape: tuple[int, ...], owner: Any) -> None:
@@ -78,7 +78,7 @@ class LinearRegression(Emission):
         def in_state(left: Array, weights: Array, mean: Array, matrix: Array) -> Moments:
             mean, matrix = jnp.pad(mean, (width, 0)), block_diag(jnp.eye(width, dtype=bool), matrix)
             joined = jnp.column_stack([columns, left])
-            found = correlated_moments(joined, weights[:, None], mean[None], matrix[None])
+            found = Moments.of(joined, weights[:, None], mean[None], matrix[None])
             return jax.tree.map(lambda own: own[0], found)
 
         fields = (self.noise.means, self.noise._matrices)

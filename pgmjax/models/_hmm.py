@@ -10,6 +10,7 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray
 
 from pgmjax import chain
+from pgmjax._kernels.chains import Scan
 from pgmjax._numerics.checks import (
     as_array,
     checked,
@@ -21,9 +22,8 @@ from pgmjax._numerics.checks import (
 )
 from pgmjax._parameters.constrained import Binary, Simplex
 from pgmjax._parameters.naming import replace
-from pgmjax.chain import _scans
 from pgmjax.chain._api import BestPath, Filtered, Posterior
-from pgmjax.chain._scans import Scan
+from pgmjax.chain._api import checked as checked_scan
 from pgmjax.emissions import Emission
 from pgmjax.emissions._emission import state_means
 from pgmjax.emissions._observations import check_emission, check_inputs, shaped_for
@@ -87,7 +87,7 @@ class HMM(MarkovModel):
         self._initial = None if first is None else Simplex.of(first)
         self._transition = transition if moves is None else Simplex.of(moves)
         self._stop = None if stop is None else _stops(stop, count)
-        self.emission, self.scan = emission, _scans.checked(scan)
+        self.emission, self.scan = emission, checked_scan(scan)
 
     @classmethod
     def from_data(

@@ -9,13 +9,13 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
+from pgmjax._kernels import Chain, chains
+from pgmjax._kernels.chains import Scan
 from pgmjax._numerics.checks import float_type, is_traced
 from pgmjax._numerics.logspace import safe_log
 from pgmjax._parameters.constrained import Binary, Simplex
 from pgmjax._parameters.naming import replace
-from pgmjax.chain import _checkpointed, _scans
-from pgmjax.chain._layout import Chain
-from pgmjax.chain._scans import Scan
+from pgmjax.chain import _checkpointed
 from pgmjax.emissions import Emission
 from pgmjax.emissions._emission import call
 from pgmjax.emissions._observations import (
@@ -176,8 +176,7 @@ class MarkovModel(LatentModel):
         return jax.vmap(self._steps)(data.x, data.inputs, data.states, data.lengths, data.starts)
 
     def _over_chains(self, function: Any, data: Dataset, emissions: Array) -> Any:
-        scan = _scans.chosen(self.scan, data.x.shape[1], self.num_states, len(data.x))
-        each = jax.vmap(lambda *own: function(self._chain(*own), scan))
+        each = jax.vmap(lambda *own: function(self._chain(*own), self.scan))
         return each(emissions, data.inputs, data.lengths, data.starts)
 
     def _log_probs(self, data: Dataset) -> Float[Array, " N"]:
@@ -185,11 +184,11 @@ class MarkovModel(LatentModel):
         if self.scan == "checkpointed":
             return _in_range(data, jax.vmap(self._checkpointed_log_prob)(steps, data.lengths))
         emissions = self._log_emissions(steps, self._rows(steps))
-        return _in_range(data, self._over_chains(_scans.log_z, data, emissions))
+        return self._over_chains(chains.log_z, data, emissions)
 
     def _expectation(self, data: Dataset) -> Expectation:
         def smooth(chain: Chain, scan: Scan) -> tuple[Array, ...]:
-            log_z, marginals, moves = _scans.smoothing(chain, not self._fixed, scan)
+            log_z, marginals, moves = chains.smoothing(chain, scan, pairs=not self._fixed)
             return log_z, marginals, chain.at_starts(marginals), moves
 
         steps = self._all_steps(data)
@@ -212,7 +211,7 @@ class MarkovModel(LatentModel):
             )
         shares = lax.collapse(marginals, 0, 2) * rows.observed[:, None]
         targets += self.emission._targets(Assigned(rows, shares))
-        return Expectation(_in_range(data, log_probs), targets, shares.sum(0))
+        return Expectation(log_probs, targets, shares.sum(0))
 
     def _num_observations(self, data: Dataset) -> Float[Array, ""]:
         seen = self._rows(self._all_steps(data)).observed.reshape(len(data.x), -1)

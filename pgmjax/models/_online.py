@@ -12,7 +12,7 @@ from jaxtyping import Array, ArrayLike, Float, Int
 from pgmjax._display import Shown
 from pgmjax._numerics.checks import as_array
 from pgmjax._numerics.logspace import EXACT, logsumexp, softmax
-from pgmjax.chain._layout import RunningSum
+from pgmjax._numerics.sums import RunningSum
 from pgmjax.emissions._observations import check_inputs, check_shape, check_values
 from pgmjax.models._dataset import check_states
 from pgmjax.models._markov import MarkovModel, Steps

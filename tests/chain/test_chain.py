@@ -1,3 +1,4 @@
+import re
 from functools import partial
 
 import jax
@@ -9,7 +10,6 @@ from scipy.special import logsumexp
 
 import pgmjax as pg
 from pgmjax._numerics import logspace
-from pgmjax.chain import _scans
 from tests.examples import slow
 from tests.oracles import central_difference, enumerate_chain
 
@@ -225,18 +225,23 @@ def test_ties_across_blocks_still_give_one_best_path():
 @pytest.mark.parametrize(
     ("platform", "steps", "states", "sequences", "scan"),
     [
-        ("cpu", 10**6, 8, 1, "sequential"),
-        ("gpu", 10**6, 8, 1, "parallel"),
+        ("cpu", 2000, 8, 1, "sequential"),
+        ("cuda", 2000, 8, 1, "parallel"),
         ("tpu", 100, 8, 1, "sequential"),
-        ("gpu", 10**6, 512, 1, "sequential"),
-        ("gpu", 10**4, 8, 4096, "sequential"),
+        ("cuda", 2000, 512, 1, "sequential"),
+        ("cuda", 2000, 8, 4096, "sequential"),
     ],
 )
-def test_the_default_scan_follows_platform_and_shape(
-    monkeypatch, platform, steps, states, sequences, scan
-):
-    monkeypatch.setattr(jax, "default_backend", lambda: platform)
-    assert _scans.chosen("auto", steps, states, sequences) == scan
+def test_the_default_scan_follows_platform_and_shape(platform, steps, states, sequences, scan):
+    shapes = [(states,), (states, states), (sequences, steps, states)]
+
+    def operations(scan):
+        batch = jax.jit(jax.vmap(partial(pg.chain.log_z, scan=scan), (None, None, 0)))
+        exported = jax.export.export(batch, platforms=[platform])
+        program = exported(*(jax.ShapeDtypeStruct(s, "float32") for s in shapes)).mlir_module()
+        return re.findall(r"stablehlo\.\w+", program)
+
+    assert operations("auto") == operations(scan)
 
 
 def test_an_empty_sequence_has_probability_one():

@@ -8,38 +8,28 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float
 
-from pgmjax._numerics.logspace import finite_or_zero, safe_log
-from pgmjax.chain._layout import Chain, RunningSum, over_states, over_steps
+from pgmjax._kernels.reference.chain import Chain
+from pgmjax._numerics.logspace import logsumexp, softmax
+from pgmjax._numerics.sums import RunningSum
 
 
-def _shifted(scores: Float[Array, "K ..."]) -> tuple[Array, Array]:
-    """Exponentials of the scores less their maximum, and that maximum."""
-    peak = finite_or_zero(over_states(jnp.maximum, scores, 0))
-    return jnp.exp(scores - peak), peak
+def _moves(chain: Chain, scores: Array, matrix: Array | None) -> Float[Array, "K K"]:
+    return scores[:, None] + (chain.transition if matrix is None else matrix)
 
 
-def _log_total(scores: Float[Array, "K ..."]) -> Float[Array, "1 ..."]:
-    weights, peak = _shifted(scores)
-    return safe_log(over_states(jnp.add, weights, 0)) + peak
-
-
-def _moves(chain: Chain, scores: Array, matrix: Array | None) -> Float[Array, "K K *lanes"]:
-    return scores[:, None] + chain.across_lanes(chain.transition if matrix is None else matrix)
-
-
-def forward(chain: Chain) -> tuple[Chain, Float[Array, "*lanes"], Float[Array, "T K *lanes"]]:
+def forward(chain: Chain) -> tuple[Chain, Float[Array, ""], Float[Array, "T K"]]:
     """The centred chain, log Z, and the log filtered probabilities."""
     chain, offsets = chain.centred()
 
     def normalise(scores: Array) -> tuple[Array, Array]:
-        total = _log_total(scores)
+        total = logsumexp(scores, keepdims=True)
         return scores - jnp.where(total == -jnp.inf, 0, total), total
 
     # Recomputing a step keeps reverse mode from storing its K x K terms.
     @jax.checkpoint
     def step(filtered: Array, at: tuple) -> tuple[Array, tuple[Array, Array]]:
         emission, matrix, fresh = at
-        predicted = _log_total(_moves(chain, filtered, matrix))[0]
+        predicted = logsumexp(_moves(chain, filtered, matrix), 0)
         predicted = predicted if fresh is None else jnp.where(fresh, chain.initial, predicted)
         filtered, total = normalise(predicted + emission)
         return filtered, (filtered, total)
@@ -49,7 +39,7 @@ def forward(chain: Chain) -> tuple[Chain, Float[Array, "*lanes"], Float[Array, "
     steps = (chain.emissions[1:], chain.transition if chain.varying else None, starts)
     later = lax.scan(step, first[0], steps)[1]
     filtered, totals = (jnp.concatenate([a[None], b]) for a, b in zip(first, later, strict=True))
-    return chain, over_steps(chain.masked(totals) + offsets), filtered
+    return chain, jnp.sum(chain.masked(totals) + offsets), filtered
 
 
 def filtering(chain: Chain) -> tuple[Array, Array]:
@@ -58,7 +48,7 @@ def filtering(chain: Chain) -> tuple[Array, Array]:
     return log_z, chain.masked(jnp.exp(filtered))
 
 
-def ending(chain: Chain) -> tuple[Array, Float[Array, "K *lanes"]]:
+def ending(chain: Chain) -> tuple[Array, Float[Array, " K"]]:
     """Log Z and the last step's log filtered probabilities."""
     _, log_z, filtered = forward(chain)
     return log_z, filtered[-1]
@@ -76,18 +66,15 @@ def smoothing(chain: Chain, pairs: bool) -> tuple[Array, Array, Array]:
         later, counts = carry
         scores, ending, matrix, linked = at
         later = later if linked is None else jnp.where(linked, later, 0)
-        weights, _ = _shifted(_moves(chain, scores, matrix))
-        totals = over_states(jnp.add, weights, 0)
-        moves = weights * (later / jnp.where(totals == 0, 1, totals))
-        marginal = over_states(jnp.add, moves, 1)[:, 0]
-        marginal = marginal if linked is None else jnp.where(linked, marginal, ending)
-        total = over_states(jnp.add, marginal, 0)
+        moves = softmax(_moves(chain, scores, matrix), 0) * later[None]
+        marginal = moves.sum(1) if linked is None else jnp.where(linked, moves.sum(1), ending)
+        total = marginal.sum()
         marginal /= jnp.where(total == 0, 1, total)
         if pairs:
             return (marginal, counts), (marginal, moves)
         return (marginal, counts.plus(moves)), (marginal, None)
 
-    zeros = jnp.zeros((len(chain.initial), *chain.initial.shape), filtered.dtype)
+    zeros = jnp.zeros_like(filtered, shape=(len(chain.initial),) * 2)
     links = None if (every := chain.links()) is None else every[1:]
     steps = (filtered[:-1], endings[:-1], chain.transition if chain.varying else None, links)
     last = (endings[-1], RunningSum(zeros, zeros))

@@ -15,9 +15,9 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
+from pgmjax._kernels.reference import sequential
+from pgmjax._kernels.reference.chain import Chain
 from pgmjax._numerics.logspace import finite_or_zero, logsumexp, softmax
-from pgmjax.chain import _paths, _routes, _viterbi
-from pgmjax.chain._layout import Chain, over_steps
 
 MAX_MOVES_IN_A_BLOCK = 128
 
@@ -62,7 +62,7 @@ class _Blocks(NamedTuple):
         length = steps if chain.length is None else chain.length
         moves = jnp.clip(length - 1 - size * jnp.arange(count, dtype=jnp.int32), 0, size)
         transition = cut(chain.transition) if chain.varying else chain.transition
-        return cls(chain, over_steps(offsets), transition, cut(chain.emissions[1:]), moves)
+        return cls(chain, offsets.sum(), transition, cut(chain.emissions[1:]), moves)
 
     @property
     def first(self) -> Float[Array, " K"]:
@@ -116,7 +116,7 @@ def log_z(chain: Chain) -> Float[Array, ""]:
 def filtering(chain: Chain) -> tuple[Array, Array]:
     blocks = _Blocks.of(chain)
     messages, value = blocks.forward(blocks.spans(logsumexp), logsumexp)
-    filtered = blocks.each(_routes.filtering, messages[:-1], None)[1]
+    filtered = blocks.each(sequential.filtering, messages[:-1], None)[1]
     return value, chain.masked(blocks.joined(filtered).at[0].set(softmax(blocks.first)))
 
 
@@ -127,7 +127,7 @@ def smoothing(chain: Chain, pairs: bool) -> tuple[Array, Array, Array]:
     rest = lax.associative_scan(lambda a, b: _product(logsumexp, b, a), spans, True, 2)
     futures = jnp.pad(logsumexp(rest.scores, 1).T[1:], ((0, 1), (0, 0)))
     _, marginals, moves = blocks.each(
-        partial(_routes.smoothing, pairs=pairs), messages[:-1], futures
+        partial(sequential.smoothing, pairs=pairs), messages[:-1], futures
     )
     moves = lax.collapse(moves, 0, 2)[: len(chain.emissions) - 1] if pairs else moves.sum(0)
     return value, chain.masked(blocks.joined(marginals)), moves
@@ -150,7 +150,7 @@ def best_path(chain: Chain) -> Int[Array, " T"]:
     spans = blocks.spans(jnp.max)
     messages, _ = blocks.forward(spans, jnp.max)
     options = messages[:-1].T[:, None] + spans.scores
-    return blocks.joined(_through_joins(blocks, _viterbi.best_path, options, messages[-1]))
+    return blocks.joined(_through_joins(blocks, sequential.best_path, options, messages[-1]))
 
 
 def sample_path(key: PRNGKeyArray, chain: Chain) -> tuple[Int[Array, " T"], Float[Array, ""]]:
@@ -159,5 +159,5 @@ def sample_path(key: PRNGKeyArray, chain: Chain) -> tuple[Int[Array, " T"], Floa
     messages, value = blocks.forward(spans, logsumexp)
     noisy = messages + jax.random.gumbel(at_joins, messages.shape, messages.dtype, mode="high")
     options, keys = noisy[:-1].T[:, None] + spans.scores, jax.random.split(within, len(noisy) - 1)
-    paths, _ = _through_joins(blocks, _paths.sample_path, options, noisy[-1], keys)
+    paths, _ = _through_joins(blocks, sequential.sample_path, options, noisy[-1], keys)
     return blocks.joined(paths), value

@@ -1,0 +1,21 @@
+"""The inner loops. Each is defined in JAX, under `reference`; `native` holds C++ for CPUs."""
+
+from pgmjax._kernels import chains
+from pgmjax._kernels.gaussians import gaussian_log_probs, gaussian_moments
+from pgmjax._kernels.library import KernelInfo, kernel_info
+from pgmjax._kernels.reference.chain import Chain
+from pgmjax._kernels.reference.gaussian import condition
+from pgmjax._kernels.reference.paths import path_score
+from pgmjax._kernels.reference.sequential import prediction
+
+__all__ = [
+    "Chain",
+    "KernelInfo",
+    "chains",
+    "condition",
+    "gaussian_log_probs",
+    "gaussian_moments",
+    "kernel_info",
+    "path_score",
+    "prediction",
+]

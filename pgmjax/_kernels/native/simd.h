@@ -1,0 +1,192 @@
+// Vectors of the compiler's own kind, so that one source serves every instruction set.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <cstring>
+#include <limits>
+#include <type_traits>
+#include <utility>
+
+#ifdef __AVX2__
+#include <immintrin.h>
+#endif
+
+#define PGMJAX_INLINE inline __attribute__((always_inline))
+#define PGMJAX_UNROLL _Pragma("GCC unroll 32")
+#define PGMJAX_UNROLL_FOUR _Pragma("GCC unroll 4")
+
+namespace pgmjax {
+
+using Index = std::int64_t;
+
+constexpr int kVectorBytes = PGMJAX_VECTOR_BYTES;
+
+template <class T, int Bytes>
+struct VectorOf {
+  typedef T Type __attribute__((vector_size(Bytes)));  // NOLINT(modernize-use-using)
+};
+
+template <class T, int Bytes = kVectorBytes>
+using Vector = typename VectorOf<T, Bytes>::Type;
+
+template <class V>
+using Lane = std::decay_t<decltype(V{}[0])>;
+
+template <class V>
+constexpr int kLanes = sizeof(V) / sizeof(Lane<V>);
+
+// Signed integers as wide as the lanes: the result of a comparison.
+template <class V>
+using Mask = decltype(V{} < V{});
+
+template <class V>
+using Bits =
+    Vector<std::conditional_t<sizeof(Lane<V>) == 4, std::uint32_t, std::uint64_t>, sizeof(V)>;
+
+template <class T>
+constexpr T kInfinity = std::numeric_limits<T>::infinity();
+template <class T>
+constexpr T kNaN = std::numeric_limits<T>::quiet_NaN();
+template <class T>
+constexpr T kLowest = std::numeric_limits<T>::lowest();
+
+constexpr Index ceil_div(Index a, Index b) { return (a + b - 1) / b; }
+
+template <class To, class From>
+PGMJAX_INLINE To bit_cast(From from) {
+  static_assert(sizeof(To) == sizeof(From));
+  To to;
+  std::memcpy(&to, &from, sizeof to);
+  return to;
+}
+
+template <class V>
+PGMJAX_INLINE V splat(Lane<V> x) {
+  return x - V{};
+}
+
+template <class V>
+PGMJAX_INLINE Lane<V>* lanes(V* vectors) {
+  return reinterpret_cast<Lane<V>*>(vectors);
+}
+
+template <class V>
+PGMJAX_INLINE const Lane<V>* lanes(const V* vectors) {
+  return reinterpret_cast<const Lane<V>*>(vectors);
+}
+
+// Both give `b` if either is NaN.
+template <class V>
+PGMJAX_INLINE V larger(V a, V b) {
+  return a > b ? a : b;
+}
+
+template <class V>
+PGMJAX_INLINE V smaller(V a, V b) {
+  return a < b ? a : b;
+}
+
+template <class V, std::size_t... I>
+PGMJAX_INLINE Mask<V> lane_numbers(std::index_sequence<I...> /*unused*/) {
+  return Mask<V>{I...};
+}
+
+template <class V>
+PGMJAX_INLINE Mask<V> first_lanes(int count) {
+  return lane_numbers<V>(std::make_index_sequence<kLanes<V>>{}) < splat<Mask<V>>(count);
+}
+
+template <int Distance, class V, std::size_t... I>
+PGMJAX_INLINE V swapped(V x, std::index_sequence<I...> /*unused*/) {
+#ifdef __clang__
+  return __builtin_shufflevector(x, x, (I ^ Distance)...);
+#else
+  return __builtin_shuffle(x, Mask<V>{(I ^ Distance)...});
+#endif
+}
+
+// The combination of all lanes, in every lane.
+template <int Distance = 1, class V, class Combine>
+PGMJAX_INLINE V across(V x, Combine combine) {
+  if constexpr (Distance == kLanes<V>) {
+    return x;
+  } else {
+    const V other = swapped<Distance>(x, std::make_index_sequence<kLanes<V>>{});
+    return across<2 * Distance>(combine(x, other), combine);
+  }
+}
+
+template <class V>
+PGMJAX_INLINE V sum_across(V x) {
+  return across(x, [](V a, V b) { return a + b; });
+}
+
+template <class V>
+PGMJAX_INLINE V max_across(V x) {
+  return across(x, [](V a, V b) { return larger(a, b); });
+}
+
+template <class V>
+PGMJAX_INLINE V min_across(V x) {
+  return across(x, [](V a, V b) { return smaller(a, b); });
+}
+
+template <class M>
+PGMJAX_INLINE bool all(M mask) {
+  return across(mask, [](M a, M b) { return a & b; })[0] != 0;
+}
+
+template <class V>
+PGMJAX_INLINE V load(const Lane<V>* from) {
+  V x;
+  std::memcpy(&x, from, sizeof x);
+  return x;
+}
+
+template <class V>
+PGMJAX_INLINE void store(Lane<V>* to, V x) {
+  std::memcpy(to, &x, sizeof x);
+}
+
+// Reads `count` numbers, and nothing past them.
+template <class V>
+PGMJAX_INLINE V load_first(const Lane<V>* from, int count, Lane<V> fill) {
+  [[maybe_unused]] const Mask<V> mask = first_lanes<V>(count);
+  V x = splat<V>(fill);
+#ifdef __AVX2__
+  const auto* words = reinterpret_cast<const float*>(from);
+  if constexpr (sizeof(V) == 16) {
+    return mask ? bit_cast<V>(_mm_maskload_ps(words, bit_cast<__m128i>(mask))) : x;
+  } else if constexpr (sizeof(V) == 32) {
+    return mask ? bit_cast<V>(_mm256_maskload_ps(words, bit_cast<__m256i>(mask))) : x;
+  }
+#endif
+#ifdef __AVX512F__
+  if constexpr (sizeof(V) == 64) {
+    const auto used = static_cast<__mmask16>((1U << (count * sizeof(Lane<V>) / 4)) - 1);
+    return bit_cast<V>(_mm512_mask_loadu_ps(bit_cast<__m512>(x), used, from));
+  }
+#endif
+  PGMJAX_UNROLL
+  for (int i = 0; i < kLanes<V>; ++i) {
+    if (i < count) x[i] = from[i];
+  }
+  return x;
+}
+
+// Writes fewer numbers than a vector holds. Masked stores are slower than these few pieces.
+template <class V>
+PGMJAX_INLINE void store_first(Lane<V>* to, int count, V x) {
+  const Lane<V>* from = lanes(&x);
+  PGMJAX_UNROLL
+  for (int piece = kLanes<V> / 2; piece > 0; piece /= 2) {
+    if (count & piece) {
+      std::memcpy(to, from, piece * sizeof *to);
+      to += piece;
+      from += piece;
+    }
+  }
+}
+
+}  // namespace pgmjax

@@ -1,0 +1,209 @@
+"""A kernel: one primitive, defined in JAX, that a CPU may run as native code."""
+
+from collections.abc import Callable, Sequence
+from functools import cache, partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.core import ShapedArray
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
+from jax.typing import ArrayLike, DTypeLike
+from jaxtyping import Array
+
+from pgmjax._kernels import library
+
+Arrays = Sequence[Array]
+Outputs = Sequence[tuple[tuple[int, ...], DTypeLike]]
+Options = tuple[tuple[str, Any], ...]
+
+
+class Kernel:
+    """A function from arrays and static options to arrays.
+
+    All callables here are written for one example. `outputs` gives the results' shapes and types
+    from the operands', which spares tracing the `definition` where it will not run. The native
+    code takes its precision from the first operand, and sees the options that are `True`.
+
+    The primitive's operands all start with `rank` axes of examples, one for each `vmap`, and have
+    size 1 on those along which they are shared.
+
+    Args:
+        jvp: From primals and tangents to both. By default, that of the definition.
+        linear: How many of the last operands it is linear in. As a map from those it must be its
+            own transpose, as a Hessian is.
+        accelerated: Replaces the definition off the CPU, and is told the number of `examples`.
+        native: Whether the native code serves these options.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        definition: Callable[..., Arrays],
+        outputs: Callable[..., Outputs],
+        *,
+        jvp: Callable[..., tuple[Arrays, Arrays]] | None = None,
+        linear: int = 0,
+        accelerated: Callable[..., Arrays] | None = None,
+        native: Callable[..., bool] = lambda **options: True,
+    ) -> None:
+        self._name, self._definition, self._outputs = name, definition, outputs
+        self._jvp, self._linear, self._accelerated, self._native = jvp, linear, accelerated, native
+        self._primitive = primitive = Primitive(f"pgmjax_{name}")
+        primitive.multiple_results = True
+        primitive.def_impl(self._run)
+        primitive.def_abstract_eval(self._types)
+        batching.primitive_batchers[primitive] = self._batch
+        ad.primitive_jvps[primitive] = self._differentiate
+        ad.primitive_transposes[primitive] = self._transpose
+        mlir.register_lowering(primitive, self._lower_for_accelerator)
+        mlir.register_lowering(primitive, self._lower_for_cpu, platform="cpu")
+
+    def __call__(self, *operands: ArrayLike, **options: Any) -> Arrays:
+        return self._bind(operands, 0, tuple(sorted(options.items())))
+
+    def _bind(self, operands: Sequence[Any], rank: int, options: Options) -> Arrays:
+        return self._primitive.bind(*_varying_alike(operands), rank=rank, options=options)
+
+    def _run(self, *operands: Array, rank: int, options: Options) -> Arrays:
+        with jax.disable_jit(False):
+            return _compiled(self._primitive, rank, options)(*operands)
+
+    def _defined(self, *operands: Array, rank: int, options: Options) -> Arrays:
+        return _each(partial(self._definition, **dict(options)), rank, operands)
+
+    def _types(self, *operands: ShapedArray, rank: int, options: Options) -> list[ShapedArray]:
+        if any(axis is not None for x in operands for axis in x.sharding.spec):
+            return jax.make_jaxpr(partial(self._defined, rank=rank, options=options))(
+                *operands
+            ).out_avals
+        batch = _batch_shape(operands, rank)
+        own = [jax.ShapeDtypeStruct(x.shape[rank:], x.dtype) for x in operands]
+        like = max(operands, key=lambda x: not x.sharding.mesh.empty)
+        whole = like.sharding.update(spec=jax.P())
+        return [
+            like.update((*batch, *shape), np.dtype(dtype), False, sharding=whole)
+            for shape, dtype in self._outputs(*own, **dict(options))
+        ]
+
+    def _batch(
+        self, operands: Arrays, axes: Sequence[int | None], *, rank: int, options: Options
+    ) -> tuple[Arrays, list[int]]:
+        moved = [
+            jnp.expand_dims(x, 0) if axis is None else jnp.moveaxis(x, axis, 0)
+            for x, axis in zip(operands, axes, strict=True)
+        ]
+        results = self._bind(moved, rank + 1, options)
+        return results, [0] * len(results)
+
+    def _differentiate(
+        self, primals: Arrays, tangents: Sequence[Any], *, rank: int, options: Options
+    ) -> tuple[Arrays, list[Any]]:
+        moving = [i for i, dx in enumerate(tangents) if not isinstance(dx, ad.Zero)]
+        if not moving:
+            values = self._bind(primals, rank, options)
+            return values, [ad.Zero(jax.typeof(x).to_tangent_aval()) for x in values]
+
+        def rule(*arrays: Array) -> tuple[Arrays, list[Array]]:
+            own, changes = arrays[: len(primals)], arrays[len(primals) :]
+            given = dict(zip(moving, changes, strict=True))
+
+            def of_moving(*moved: Array) -> Arrays:
+                operands = dict(enumerate(own)) | dict(zip(moving, moved, strict=True))
+                return self._definition(*operands.values(), **dict(options))
+
+            if self._jvp is None:
+                values, slopes = jax.jvp(of_moving, [own[i] for i in moving], list(changes))
+            else:
+                every = [given.get(i) for i in range(len(own))]
+                values, slopes = self._jvp(own, every, **dict(options))
+            return values, [dx for x, dx in zip(values, slopes, strict=True) if _is_float(x)]
+
+        values, slopes = _each(rule, rank, [*primals, *(tangents[i] for i in moving)])
+        found = iter(slopes)
+        return values, [
+            next(found) if _is_float(x) else ad.Zero(jax.typeof(x).to_tangent_aval())
+            for x in values
+        ]
+
+    def _transpose(
+        self, cotangents: Sequence[Any], *operands: Any, rank: int, options: Options
+    ) -> list[Array | None]:
+        fixed = operands[: len(operands) - self._linear]
+        images = self._bind([*fixed, *map(ad.instantiate_zeros, cotangents)], rank, options)
+
+        def summed(image: Array, operand: Any) -> Array | None:
+            if not ad.is_undefined_primal(operand):
+                return None
+            shared = [axis for axis in range(rank) if operand.aval.shape[axis] == 1]
+            return image.sum(shared, keepdims=True)
+
+        return [None] * len(fixed) + list(map(summed, images, operands[len(fixed) :]))
+
+    def _lower_for_accelerator(
+        self, context: mlir.LoweringRuleContext, *operands: Any, rank: int, options: Options
+    ) -> Any:
+        function = partial(self._definition, **dict(options))
+        if self._accelerated is not None:
+            examples = np.prod(_batch_shape(context.avals_in, rank), dtype=object)
+            function = partial(self._accelerated, examples=examples, **dict(options))
+        return mlir.lower_fun(lambda *arrays: _each(function, rank, arrays))(context, *operands)
+
+    def _lower_for_cpu(
+        self, context: mlir.LoweringRuleContext, *operands: Any, rank: int, options: Options
+    ) -> Any:
+        """The one place that chooses."""
+        module = context.module_context
+        # An exported program must run elsewhere, and XLA cannot spread a custom call over devices.
+        portable = module.lowering_parameters.for_export or _is_partitioned(module.axis_context)
+        if portable or not self._native(**dict(options)) or (target := library.target()) is None:
+            defined = partial(self._defined, rank=rank, options=options)
+            return mlir.lower_fun(defined)(context, *operands)
+        flags = " ".join(name for name, value in options if value is True)
+        attributes = {"kernel": self._name, "batch_rank": np.int64(rank), "flags": flags}
+        return jax.ffi.ffi_lowering(target)(context, *operands, **attributes)
+
+
+@cache
+def _compiled(primitive: Primitive, rank: int, options: Options) -> Callable[..., Arrays]:
+    return jax.jit(partial(primitive.bind, rank=rank, options=options))
+
+
+def _is_float(x: Array) -> bool:
+    return jnp.issubdtype(x.dtype, jnp.floating)
+
+
+def _is_partitioned(axes: mlir.AxisContext) -> bool:
+    if isinstance(axes, mlir.SPMDAxisContext):
+        return any(n > 1 for name, n in axes.mesh.shape.items() if name not in axes.manual_axes)
+    return getattr(axes, "num_devices", 1) > 1
+
+
+def _batch_shape(operands: Sequence[Any], rank: int) -> tuple[int, ...]:
+    return tuple(next((x.shape[i] for x in operands if x.shape[i] != 1), 1) for i in range(rank))
+
+
+def _each(function: Callable[..., Any], rank: int, operands: Arrays) -> Any:
+    """`function` of each example."""
+    if rank == 0:
+        return function(*operands)
+    shared = [x.shape[0] == 1 for x in operands]
+    if all(shared):
+        only = _each(function, rank - 1, [x[0] for x in operands])
+        return jax.tree.map(lambda x: x[None], only)
+    own = [x[0] if one else x for x, one in zip(operands, shared, strict=True)]
+    axes = [None if one else 0 for one in shared]
+    return jax.vmap(lambda *arrays: _each(function, rank - 1, arrays), axes)(*own)
+
+
+def _varying_alike(operands: Sequence[Any]) -> Sequence[Any]:
+    """Under `shard_map`, derivatives need all operands to vary across the same devices."""
+    each = [jax.typeof(x).manual_axis_type.varying for x in operands]
+    every = frozenset().union(*each)
+    return [
+        x if own == every else lax.pcast(x, tuple(every - own), to="varying")
+        for x, own in zip(operands, each, strict=True)
+    ]

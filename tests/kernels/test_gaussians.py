@@ -1,0 +1,61 @@
+"""The native Gaussian kernels against their definitions."""
+
+import jax
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+
+from pgmjax._kernels import gaussian_log_probs, gaussian_moments
+from tests.kernels.paths import needs_native, on_each_instruction_set, on_path
+
+pytestmark = needs_native
+
+
+def everything(x, unbounded, weights, means, log_scales, inverses, covariances):
+    def about_the_means(count, centre, gaps, squares):
+        shift = centre - means
+        more = gaps[..., None] * shift[:, None] + shift[..., None] * (gaps + count * shift)[:, None]
+        more = more if squares.ndim == 3 else more.diagonal(0, 1, 2)
+        return count, gaps + count * shift, squares + more
+
+    return [
+        gaussian_log_probs(unbounded, means, log_scales),
+        gaussian_log_probs(unbounded, means, log_scales, inverses, covariances),
+        *about_the_means(*gaussian_moments(x, weights)),
+        *about_the_means(*gaussian_moments(x, weights, means, covariances)),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("rows", "states", "channels"), [(1, 1, 1), (37, 3, 2), (4500, 2, 5), (300, 9, 8)]
+)
+def test_every_instruction_set_agrees_with_the_definitions(rows, states, channels, float64):
+    rng = np.random.default_rng(rows)
+    defined, natives = on_path("reference", everything), on_each_instruction_set(everything)
+    for missing in (0, 0.01, 0.5):
+        x, means = (1e3 + rng.normal(size=(count, channels)) for count in (rows, states))
+        x[rng.random(x.shape) < missing] = np.nan
+        unbounded = np.where(rng.random(x.shape) < missing / 5, -np.inf, x)
+        weights = rng.random((rows, states)) * (np.arange(states) != 1)
+        factors = np.tril(rng.normal(size=(states, channels, channels)), -1) / 3
+        factors += np.eye(channels) * rng.uniform(0.5, 2, (states, channels, 1))
+        matrices = np.tril(np.linalg.inv(factors)), factors @ factors.mT
+        log_scales = np.log(factors.diagonal(0, 1, 2))
+        given = [x, unbounded, weights, means, log_scales, *matrices]
+        given = [own.astype(np.float32) for own in given]
+        truth = defined(*(own.astype(float) for own in given))
+        for native in natives.values():
+            for dtype, tolerance in [(np.float32, 1e-4), (np.float64, 1e-9)]:
+                found = native(*(own.astype(dtype) for own in given))
+                # The factor and the matrix were rounded apart, and each path may use either.
+                for number, (own, expected) in enumerate(zip(found, truth, strict=True)):
+                    slack = max(tolerance, 1e-5 * (number == 1))
+                    assert_allclose(own, expected, slack, slack * rows**0.5)
+
+
+def test_a_batch_shares_any_of_the_operands():
+    rng = np.random.default_rng(0)
+    x, weights = rng.normal(size=(3, 50, 2)), rng.random((5, 50, 4))
+    run = jax.vmap(jax.vmap(gaussian_moments, (None, 0)), (0, None))
+    expected = np.einsum("bnk,and->abkd", weights, x) / weights.sum(1)[..., None]
+    assert_allclose(run(x, weights)[1], expected, atol=1e-5)
