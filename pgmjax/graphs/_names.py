@@ -10,6 +10,7 @@ import numpy as np
 
 Name = str | int
 
+_PLAIN_TYPES = frozenset({str, int})
 _MOST_SHOWN = 10
 _MOST_SEARCHED = 5000
 
@@ -29,9 +30,12 @@ def as_name(value: Any, what: str) -> Name:
 
 def distinct_names(values: Any, what: str) -> tuple[Name, ...]:
     """An ordered collection of names, none of them twice."""
-    if isinstance(values, str | bytes | set | frozenset) or not isinstance(values, Iterable):
+    if type(values) in (list, tuple) and _PLAIN_TYPES.issuperset(map(type, values)):
+        names = tuple(values)
+    elif isinstance(values, str | bytes | set | frozenset) or not isinstance(values, Iterable):
         raise TypeError(f"{what} must be a list of names, in order, not {values!r}")
-    names = tuple(as_name(value, f"each of {what}") for value in values)
+    else:
+        names = tuple(as_name(value, f"each of {what}") for value in values)
     if len(set(names)) < len(names):
         repeated = Counter(names).most_common(1)[0][0]
         raise ValueError(f"{repeated!r} appears more than once in {what}")

@@ -1,6 +1,6 @@
 """Named discrete variables with named states."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cached_property, lru_cache
 from hashlib import blake2b
 from itertools import islice
@@ -43,7 +43,7 @@ class Variables(Mapping[Name, States]):
                 f"{{'rain': ['no', 'yes']}}, but is a {type(states).__name__}"
             )
         self._states = {
-            as_name(name, "a variable's name"): _as_states(name, value)
+            as_name(name, "a variable's name"): as_states(name, value)
             for name, value in states.items()
         }
 
@@ -76,6 +76,13 @@ class Variables(Mapping[Name, States]):
                 f"{name!r} has no state {state!r}: its states are {listing(states)}"
                 + suggestion(state, states)
             ) from None
+
+    def _indices(self, names: Sequence[Name]) -> list[int]:
+        """The positions of many variables, whose names have been through `as_name`."""
+        try:
+            return list(map(self._positions.__getitem__, names))
+        except KeyError as error:
+            raise unknown_variable(error.args[0], self) from None
 
     @cached_property
     def _positions(self) -> dict[Name, int]:
@@ -119,7 +126,7 @@ def as_variables(variables: VariablesLike) -> Variables:
     return variables if isinstance(variables, Variables) else Variables(variables)
 
 
-def _as_states(name: Name, value: Any) -> States:
+def as_states(name: Name, value: Any) -> States:
     if type(value) is int or isinstance(value, np.integer):
         if not 1 <= value <= MAX_STATES:
             raise ValueError(f"{name!r} has {value} states, but needs from 1 to {MAX_STATES:,}")

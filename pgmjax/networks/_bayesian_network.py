@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from functools import partial
+from itertools import chain
 from typing import Any, Self
 
 import equinox as eqx
@@ -100,6 +101,9 @@ class BayesianNetwork(TableModel):
     def log_entries(self) -> Float[Array, " entries"]:
         return self._tables.log_entries(self.layout)
 
+    def _compute_host_log_entries(self) -> Float[np.ndarray, " entries"]:
+        return self._tables.host_log_entries(self.layout)
+
     def log_prob(self, assignment: Assignment) -> Float[Array, ""]:
         """The joint log-probability of a state for every name, or of a row of state positions."""
         return self._log_product(assignment)
@@ -151,14 +155,29 @@ def family_layout(variables: Variables, parents: Mapping[Any, Sequence[Name]] | 
     """One factor for each variable, over its parents and then itself."""
     if isinstance(parents, DAG):
         parents = {name: parents.parents(name) for name in parents.nodes}
-    scopes = [[i] for i in range(len(variables))]
+    scopes: list[tuple[int, ...]] = [(i,) for i in range(len(variables))]
     named = {}
     for child in _positions(variables, parents, "parents"):
         name = variables.names[child]
         named[name] = distinct_names(parents[name], f"the parents of {name!r}")
-        scopes[child] = [*map(variables.index, named[name]), child]
-    parents_first(named)
+        scopes[child] = (*variables._indices(named[name]), child)
+    if not _is_acyclic(scopes):
+        parents_first(named)  # Raises, and shows the cycle.
     return Layout.from_scopes(variables, scopes)
+
+
+def _is_acyclic(families: Sequence[tuple[int, ...]]) -> bool:
+    """Whether removing childless variables leaves none. Much quicker than `graphlib`."""
+    uses = [0] * len(families)
+    for variable in chain.from_iterable(families):
+        uses[variable] += 1
+    childless = [variable for variable, count in enumerate(uses) if count == 1]
+    for child in childless:
+        for parent in families[child][:-1]:
+            uses[parent] -= 1
+            if uses[parent] == 1:
+                childless.append(parent)
+    return len(childless) == len(families)
 
 
 def _positions(variables: Variables, mapping: Any, argument: str) -> list[int]:
@@ -175,4 +194,4 @@ def _conditional_tables(layout: Layout, tables: Sequence[Any]) -> ConditionalTab
 
 
 def _describe(layout: Layout, factor: int) -> str:
-    return f"the table of {layout.named_scopes[factor][-1]!r}"
+    return f"the table of {layout.scope_names(factor)[-1]!r}"

@@ -45,10 +45,10 @@ class FactorGraph(TableModel):
         known = as_variables(variables)
         scopes, tables = [], []
         for i, factor in enumerate(factors.items() if isinstance(factors, Mapping) else factors):
-            if not isinstance(factor, tuple | list) or len(factor) != 2:
+            if not isinstance(factor, (tuple, list)) or len(factor) != 2:
                 raise TypeError(f"factor {i} must be a pair of a list of names and a table")
             names = distinct_names(factor[0], f"the scope of factor {i}")
-            scopes.append([known.index(name) for name in names])
+            scopes.append(tuple(known._indices(names)))
             tables.append(factor[1])
         self.layout = Layout.from_scopes(known, scopes)
         entries = pack(self.layout, tables, _describe)
@@ -105,6 +105,9 @@ class FactorGraph(TableModel):
 
     def log_entries(self) -> Float[Array, " entries"]:
         return self._tables.log_entries()
+
+    def _compute_host_log_entries(self) -> Float[np.ndarray, " entries"]:
+        return self._tables.host_log_entries()
 
     def log_score(self, assignment: Assignment) -> Float[Array, ""]:
         """The log of the product of the factors: the joint log-probability plus log Z.

@@ -1,6 +1,6 @@
 """Where each table of a model lies in one flat buffer."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 from hashlib import blake2b
 from itertools import chain, pairwise
@@ -44,6 +44,11 @@ class Layout:
     def shape(self, factor: int) -> tuple[int, ...]:
         start, stop = self.scope_starts[factor], self.scope_starts[factor + 1]
         return tuple(self._scope_sizes[start:stop].tolist())
+
+    def shapes(self) -> Iterator[tuple[int, ...]]:
+        """Every table's shape, much faster than one at a time."""
+        sizes = tuple(self._scope_sizes.tolist())
+        return (sizes[start:stop] for start, stop in pairwise(self.scope_starts.tolist()))
 
     def scope_names(self, factor: int) -> tuple[Name, ...]:
         return tuple(self.variables.names[variable] for variable in self.scope(factor))

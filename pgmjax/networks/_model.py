@@ -1,5 +1,6 @@
 """What Bayesian networks and factor graphs share."""
 
+import weakref
 from abc import abstractmethod
 from collections.abc import Mapping
 from typing import Any, Self
@@ -18,6 +19,10 @@ from pgmjax.networks._layout import Layout
 
 Assignment = Mapping[Any, Name] | Int[ArrayLike, " variables"]
 
+# Each item lives as long as the stored array whose id it has. A `cached_property` would not do:
+# Equinox gives a module with an extra attribute another tree structure.
+_known_log_entries: dict[tuple[int, Layout], Float[np.ndarray, " entries"]] = {}
+
 
 class TableModel(Shown):
     """A product of tables over discrete variables: a static layout and one array."""
@@ -32,6 +37,21 @@ class TableModel(Shown):
     @abstractmethod
     def log_entries(self) -> Float[Array, " entries"]:
         """The logarithms of all the tables, flattened and end to end. A zero gives -inf."""
+
+    def _host_log_entries(self) -> Float[np.ndarray, " entries"]:
+        """`log_entries` of a model that is neither traced nor batched, by NumPy. Read-only."""
+        (raw,) = jax.tree.leaves(self)
+        key = (id(raw), self.layout)
+        if (logs := _known_log_entries.get(key)) is None:
+            logs = self._compute_host_log_entries()
+            logs.setflags(write=False)
+            if isinstance(raw, jax.Array):  # A NumPy leaf may change in place.
+                _known_log_entries[key] = logs
+                weakref.finalize(raw, _known_log_entries.pop, key, None)
+        return logs.astype(jax.dtypes.canonicalize_dtype(logs.dtype), copy=False)
+
+    @abstractmethod
+    def _compute_host_log_entries(self) -> Float[np.ndarray, " entries"]: ...
 
     @classmethod
     def _assemble(cls, layout: Layout, tables: eqx.Module) -> Self:

@@ -20,26 +20,43 @@ Describe = Callable[[int], str]
 def pack(layout: Layout, tables: Iterable[Any], describe: Describe) -> Any:
     """The tables end to end: on the host, unless one of them is traced."""
     arrays = []
-    for factor, table in enumerate(tables):
-        array = as_array(table, describe(factor))
-        if array.shape != layout.shape(factor):
+    for factor, (table, shape) in enumerate(zip(tables, layout.shapes(), strict=True)):
+        array = _plain_numbers(table)
+        if array is None:
+            array = as_array(table, describe(factor))
+        if array.shape != shape:
             raise ValueError(
-                f"{describe(factor)} has shape {array.shape}, but needs {layout.shape(factor)}: "
+                f"{describe(factor)} has shape {array.shape}, but needs {shape}: "
                 f"one axis for each of [{listing(layout.scope_names(factor))}], in that order"
             )
         arrays.append(array)
     return concatenate(arrays)
 
 
+def _plain_numbers(table: Any) -> np.ndarray | None:
+    """The usual kinds of table, for which `as_array` would take most of the time."""
+    if type(table) not in (np.ndarray, list, tuple):
+        return None
+    try:
+        array = np.asarray(table)
+    except (TypeError, ValueError):  # It holds tracers, or is ragged.
+        return None
+    return array if array.dtype.kind in "biuf" else None
+
+
 def concatenate(arrays: Sequence[Any]) -> Any:
     """Flatten and join. Known values stay in float64, so that they are rounded only once."""
     parts: list[Any] = []
-    for traced, group in groupby(arrays, lambda array: isinstance(array, jax.core.Tracer)):
+    for traced, group in groupby(arrays, _is_tracer):
         run = list(group)
         parts += run if traced else [np.concatenate(run, axis=None).astype(np.float64)]
     if is_traced(parts):
         return _concatenate_traced(parts)
     return parts[0] if parts else np.zeros(0)
+
+
+def _is_tracer(array: Any) -> bool:
+    return type(array) is not np.ndarray and isinstance(array, jax.core.Tracer)
 
 
 @jax.jit

@@ -57,6 +57,15 @@ class ConditionalTables(eqx.Module):
     def log_entries(self, layout: Layout) -> Float[Array, " entries"]:
         return _log_probs(layout, _unbatched(self.raw))
 
+    def host_log_entries(self, layout: Layout) -> Float[np.ndarray, " entries"]:
+        raw = np.asarray(_unbatched(self.raw))
+        # XLA takes subnormal numbers for zero.
+        flushed = np.where(np.abs(raw) < jnp.finfo(raw.dtype).tiny, 0, raw)
+        magnitudes = _host_rescaled(layout, flushed)
+        totals = row_sums(layout, magnitudes**2)
+        with np.errstate(divide="ignore"):
+            return (2 * np.log(magnitudes) - np.log(totals)[layout.entry_rows]).astype(raw.dtype)
+
     def take(self, positions: np.ndarray) -> Self:
         """The rows that hold these entries."""
         raw: Any = _unbatched(self.raw)
@@ -67,9 +76,7 @@ class ConditionalTables(eqx.Module):
         raw = _unbatched(self.raw)
         if is_traced(raw):
             return _probs(layout, raw)
-        magnitudes = np.abs(np.asarray(raw, np.float64))
-        peaks = np.maximum.reduceat(magnitudes, layout.row_starts[:-1])[layout.entry_rows]
-        squares = np.divide(magnitudes, peaks, out=np.ones_like(peaks), where=peaks != 0) ** 2
+        squares = _host_rescaled(layout, np.asarray(raw)) ** 2
         return squares / row_sums(layout, squares)[layout.entry_rows]
 
 
@@ -100,6 +107,9 @@ class Potentials(eqx.Module):
 
     def log_entries(self) -> Float[Array, " entries"]:
         return _jitted_gated(_unbatched(self.raw))
+
+    def host_log_entries(self) -> Float[np.ndarray, " entries"]:
+        return _gated(np.asarray(_unbatched(self.raw)))
 
     def entries(self, *, log: bool) -> Any:
         """The potentials or their logarithms: in float64 on the host, unless they are traced."""
@@ -140,6 +150,13 @@ def _traced_amplitudes(layout: Layout, probs: Array) -> Float[Array, " entries"]
     # A product, unlike a selection, passes the NaN on to the gradient.
     validity = jnp.where(jnp.abs(sums - 1) <= ROW_SUM_TOLERANCE, 1, jnp.nan)
     return safe_sqrt(probs * widths.astype(probs.dtype)) * validity
+
+
+def _host_rescaled(layout: Layout, raw: np.ndarray) -> Float[np.ndarray, " entries"]:
+    """Magnitudes in float64, the largest of each row being 1."""
+    magnitudes = np.abs(raw.astype(np.float64))
+    peaks = np.maximum.reduceat(magnitudes, layout.row_starts[:-1])[layout.entry_rows]
+    return np.divide(magnitudes, peaks, out=np.ones_like(peaks), where=peaks != 0)
 
 
 def _rescaled(layout: Layout, raw: Array) -> tuple[Array, Array]:
