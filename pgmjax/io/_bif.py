@@ -2,132 +2,84 @@
 
 import re
 from collections.abc import Iterator
-from itertools import product
-from typing import Any, NamedTuple
+from itertools import accumulate, product
+from typing import Any
 
 import numpy as np
-from lark import Token, Transformer
 
 from pgmjax.graphs._names import Name, listing, suggestion
+from pgmjax.io._bif_syntax import KEYWORDS, Entry, PlainRows, Token, parse, split_names, unquoted
 from pgmjax.io._draft import Draft, Family
-from pgmjax.io._grammar import Grammar
-from pgmjax.io._text import FormatError, decode, numbers, quoted, written
+from pgmjax.io._text import FormatError, decode, may_underflow, numbers, quoted, written
 from pgmjax.networks import BayesianNetwork
 from pgmjax.networks._packing import where
 
-_COMMENT = r"\/\/[^\n]*+|\/\*[\s\S]*?\*\/"
-_QUOTED = r'"[^"\n]*+"'
-# Brackets inside a bare name, as in `(0, 5]` or `x[1]`.
-_BRACKETED = r'[(\[][^()\[\]{}";\n]*+[)\]]'
-_LETTER = r'[^\s(){}\[\],;|"\/]|\/(?![\/*])'
-_NAME = rf"{_QUOTED}|(?:{_LETTER}|{_BRACKETED})++"
-_NAMES = rf"(?:[\s,]++|{_COMMENT}|{_NAME})*+"
-_NAME_OR_COMMA = re.compile(rf"{_COMMENT}|({_NAME}|,)")
-
-# A list of names or numbers is one token, which makes large files several times faster to parse.
-_RULES = rf"""
-start: (network | variable | probability)*
-network: "network"i NAME* "{{" PROPERTY* "}}"
-variable: "variable"i NAME "{{" PROPERTY* type PROPERTY* "}}"
-type: "type"i "discrete"i "[" COUNT "]" STATES ";"
-probability: "probability"i "(" NAME "|"? (NAME ","?)* ")" "{{" (PROPERTY | entry)* "}}"
-entry: (LABEL | TABLE | DEFAULT) NUMBERS* ";"
-
-TABLE: "table"i
-DEFAULT: "default"i
-NAME: /{_NAME}/
-STATES: /\{{{_NAMES}\}}/
-LABEL: /\({_NAMES}\)/
-COUNT: /[0-9]{{1,9}}/
-NUMBERS: /[0-9.+,-][\s0-9.eE+,-]*+/
-PROPERTY: /property\b(?:{_QUOTED}|[^;\n])*+;?/i
-COMMENT: /{_COMMENT}/
-%ignore COMMENT
-%ignore /\s+/
-"""
-_TERMS = {
-    "NAME": "a name",
-    "STATES": "a list of states in braces",
-    "LABEL": "parents' states in parentheses",
-    "COUNT": "the number of states",
-    "NUMBERS": "numbers",
-    "PROPERTY": "'property'",
-}
-_KEYWORDS = {
-    "network",
-    "variable",
-    "probability",
-    "property",
-    "type",
-    "discrete",
-    "table",
-    "default",
-}
-
-
-class _Variable(NamedTuple):
-    name: Token
-    size: int
-    states: Token
-
-
-class _Probability(NamedTuple):
-    names: list[Token]
-    entries: list[list[Any]]
-
-
-class _Blocks(Transformer):
-    def start(self, parts: list[Any]) -> list[Any]:
-        return parts
-
-    entry = type = start
-
-    def network(self, _: list[Token]) -> None:
-        return None
-
-    def variable(self, parts: list[Any]) -> _Variable:
-        size, states = next(part for part in parts if isinstance(part, list))
-        return _Variable(parts[0], int(size), states)
-
-    def probability(self, parts: list[Any]) -> _Probability:
-        tokens = [part for part in parts if isinstance(part, Token)]
-        for token in tokens:
-            if token.type == "PROPERTY" and re.match(r'property[\s"]+function\b', token, re.I):
-                raise FormatError(
-                    f"{quoted(token)} makes {_unquoted(tokens[0])!r} a noisy-MAX or similar node, "
-                    "which is not supported; save the network with full tables",
-                    token.line,
-                )
-        names = [token for token in tokens if token.type == "NAME"]
-        return _Probability(names, [part for part in parts if isinstance(part, list)])
-
-
-_GRAMMAR = Grammar(_RULES, _Blocks(), _TERMS)
+# For each parent, the position of each of its states.
+Positions = list[dict[Name, int]]
 
 
 def read(data: bytes, encoding: str | None, max_entries: int) -> BayesianNetwork:
-    blocks = _GRAMMAR.parse(decode(data, encoding))
-    draft = Draft(max_entries)
-    for name, size, listed in (block for block in blocks if isinstance(block, _Variable)):
-        states = _split_names(listed, size)
+    variables, probabilities = parse(decode(data, encoding))
+    draft, positions = Draft(max_entries), {}
+    for token, size, listed in variables:
+        name, states = unquoted(token.text), split_names(listed.text, size)
         if len(states) != size:
             raise FormatError(
-                f"{_unquoted(name)!r} declares {size} states, but lists {len(states)}", listed.line
+                f"{name!r} declares {size} states, but lists {len(states)}", listed.line
             )
-        draft.declare(_unquoted(name), states, name.line or 1)
-    for names, entries in (block for block in blocks if isinstance(block, _Probability)):
-        child, *parents = map(_unquoted, names)
-        _fill(draft.family(child, parents, names[0].line or 1), entries, draft)
+        draft.declare(name, states, token.line)
+        positions[name] = {state: i for i, state in enumerate(draft.states[name])}
+    for names, contents in probabilities:
+        child, *parents = (unquoted(name.text) for name in names)
+        family = draft.family(child, parents, names[0].line)
+        known = [positions[parent] for parent in parents]
+        if not isinstance(contents, PlainRows):
+            _fill_by_entry(family, contents, known, draft)
+        elif not _fill_in_bulk(family, contents, known):
+            _fill_by_entry(family, contents.entries(), known, draft)
     return draft.finish()
 
 
-def _fill(family: Family, entries: list[list[Any]], draft: Draft) -> None:
+def _fill_in_bulk(family: Family, rows: PlainRows, positions: Positions) -> bool:
+    """Take all rows at once, if each is there once and sound. If not, change nothing."""
+    count, size = family.rows.shape
+    text = rows.text[:-1].replace(",", " ").replace("(", " ")
+    words = text.replace(")", " ) ").replace(";", " ; ").split()
+    # The words form a grid: a column for each parent, ")", a column for each state, and ";".
+    parents, width = len(positions), len(positions) + size + 2
+    if (
+        text.count(";") != count
+        or len(words) != count * width
+        or words[parents::width] != [")"] * count
+        or words[width - 1 :: width] != [";"] * count
+        or may_underflow(text)
+    ):
+        return False
+    order = [0] * count
+    try:
+        for column, known in enumerate(positions):
+            states, radix = words[column::width], len(known)
+            order = [row * radix + known[state] for row, state in zip(order, states, strict=True)]
+        values = np.array([words[c::width] for c in range(parents + 1, width - 1)], np.float64)
+    except (KeyError, ValueError):
+        return False
+    if len(set(order)) < count:
+        return False
+    breaks = [row.count("\n") for row in rows.text.split("(")[1:-1]]
+    index = np.array(order)
+    family.rows[index] = values.T
+    family.row_lines[index] = list(accumulate(breaks, initial=rows.line))
+    return True
+
+
+def _fill_by_entry(
+    family: Family, entries: list[Entry], positions: Positions, draft: Draft
+) -> None:
     child, size = family.child, family.rows.shape[1]
-    positions = [{state: i for i, state in enumerate(draft.states[p])} for p in family.parents]
     default = None
-    for head, *runs in entries:
-        values = [x for run in runs for x in numbers(run.replace(",", " "), run.line)]
-        if head.type == "TABLE":
+    for head, runs in entries:
+        values = [x for run in runs for x in numbers(run.text.replace(",", " "), run.line)]
+        if head.kind == "table":
             if len(entries) > 1:
                 raise FormatError(f"{child!r} has both a whole table and other entries", head.line)
             family.fill(np.array(values), head.line, child_slowest=True)
@@ -135,7 +87,7 @@ def _fill(family: Family, entries: list[list[Any]], draft: Draft) -> None:
             raise FormatError(
                 f"this row has {len(values)} numbers, but {child!r} has {size} states", head.line
             )
-        elif head.type == "DEFAULT":
+        elif head.kind == "default":
             if default:
                 raise FormatError(f"{child!r} has a second default row", head.line)
             default = values, head.line
@@ -143,7 +95,7 @@ def _fill(family: Family, entries: list[list[Any]], draft: Draft) -> None:
             row = _row_number(head, family, positions)
             if first := family.row_lines[row]:
                 raise FormatError(
-                    f"the row {quoted(head)} of {child!r} was already given on line {first}",
+                    f"the row {quoted(head.text)} of {child!r} was already given on line {first}",
                     head.line,
                 )
             family.rows[row], family.row_lines[row] = values, head.line
@@ -155,11 +107,11 @@ def _fill(family: Family, entries: list[list[Any]], draft: Draft) -> None:
         raise FormatError(f"the table of {child!r} has no row{where(states)}", family.line)
 
 
-def _row_number(label: Token, family: Family, positions: list[dict[Name, int]]) -> int:
-    states = _split_names(label, len(positions))
+def _row_number(label: Token, family: Family, positions: Positions) -> int:
+    states = split_names(label.text, len(positions))
     if len(states) != len(positions):
         raise FormatError(
-            f"the row {quoted(label)} names {len(states)} states, "
+            f"the row {quoted(label.text)} names {len(states)} states, "
             f"but {family.child!r} has {len(positions)} parents",
             label.line,
         )
@@ -181,27 +133,6 @@ def _row_states(row: int, family: Family, draft: Draft) -> list[tuple[Name, Name
         row, position = divmod(row, len(draft.states[parent]))
         states.append((parent, draft.states[parent][position]))
     return states[::-1]
-
-
-def _split_names(enclosed: str, expected: int) -> list[str]:
-    """Names between commas or spaces. Bare names may hold spaces if the count calls for it."""
-    words = [word for word in _NAME_OR_COMMA.findall(enclosed[1:-1]) if word]
-    names = [_unquoted(word) for word in words if word != ","]
-    if len(names) == expected or '"' in enclosed:
-        return names
-    groups: list[list[str]] = [[]]
-    for word in words:
-        if word == ",":
-            groups.append([])
-        else:
-            groups[-1].append(word)
-    return (
-        [" ".join(group) for group in groups] if len(groups) == expected and all(groups) else names
-    )
-
-
-def _unquoted(name: str) -> str:
-    return name[1:-1] if name.startswith('"') else str(name)
 
 
 def lines(model: Any, entries: np.ndarray, digits: int, keep_names: bool) -> Iterator[str]:
@@ -237,4 +168,4 @@ def _spelled(names: tuple[Name, ...], keep_names: bool) -> list[str]:
         if re.search(r'["\x00-\x1f\x7f\ud800-\udfff]', text):
             raise ValueError(f"BIF cannot hold {text!r}: it has a quote or a control character")
     bare = re.compile(r"[A-Za-z0-9_]+")
-    return [t if bare.fullmatch(t) and t.lower() not in _KEYWORDS else f'"{t}"' for t in texts]
+    return [t if bare.fullmatch(t) and t.lower() not in KEYWORDS else f'"{t}"' for t in texts]

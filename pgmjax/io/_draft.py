@@ -9,6 +9,7 @@ from jaxtyping import Bool, Float, Int
 from pgmjax.graphs import Variables
 from pgmjax.graphs._dag import CyclicGraphError
 from pgmjax.graphs._names import Name, distinct_names, listing, suggestion
+from pgmjax.graphs._variables import as_states
 from pgmjax.io._text import FormatError
 from pgmjax.networks import BayesianNetwork
 from pgmjax.networks._bayesian_network import family_layout
@@ -56,7 +57,7 @@ class Draft:
         if name in self.states:
             raise FormatError(f"{name!r} was already declared on line {self._lines[name]}", line)
         try:
-            self.states[name] = Variables({name: states})[name]
+            self.states[name] = as_states(name, states)
         except ValueError as error:
             raise FormatError(str(error), line) from None
         self._lines[name] = line

@@ -5,7 +5,7 @@ from typing import Any
 
 from lark import Lark, Transformer, UnexpectedInput, UnexpectedToken
 
-from pgmjax.io._text import FormatError, quoted
+from pgmjax.io._text import unexpected
 
 
 class Grammar:
@@ -20,13 +20,9 @@ class Grammar:
             return self._parser.parse(text)
         except UnexpectedInput as error:
             names = error.expected if isinstance(error, UnexpectedToken) else error.allowed  # type: ignore[attr-defined]
-            expected = " or ".join(sorted({self._describe(name) for name in names}))
-            if isinstance(error, UnexpectedToken) and error.token.type == "$END":
-                found, line = "the file ends", text.rstrip().count("\n") + 1
-            else:
-                rest = text[error.pos_in_stream :][:80].partition("\n")[0]
-                found, line = f"found {quoted(rest)}", error.line
-            raise FormatError(f"expected {expected}, but {found}", line) from None
+            ended = isinstance(error, UnexpectedToken) and error.token.type == "$END"
+            position = None if ended else error.pos_in_stream
+            raise unexpected(text, position, map(self._describe, names)) from None
 
     def _describe(self, terminal: str) -> str:
         if terminal in ("$END", "<END-OF-FILE>"):

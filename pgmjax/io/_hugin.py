@@ -1,9 +1,9 @@
 """Hugin's NET language, for discrete chance nodes with tables."""
 
 import re
-from itertools import accumulate
 from typing import Any, NamedTuple
 
+import numpy as np
 from lark import Token, Transformer
 
 from pgmjax.io._draft import Draft, Family
@@ -127,13 +127,13 @@ def _list(value: Any) -> list[str]:
 
 def _fill(family: Family, value: Any) -> None:
     text = blank_out(re.compile(_COMMENT), value[1:])
-    depth = 0
-    for depth in accumulate(1 if mark[0] == "(" else -1 for mark in re.finditer(r"[()]", text)):
-        if depth > MAX_DEPTH:
-            raise FormatError(f"parentheses nest past the limit of {MAX_DEPTH}", value.line)
-        if depth < 0:
-            break
-    if depth:
+    codes = np.frombuffer(text.encode(errors="replace"), np.uint8)
+    marks = codes[(codes == ord("(")) | (codes == ord(")"))]
+    depths = np.cumsum(np.where(marks == ord("("), 1, -1))
+    outside = depths[(depths < 0) | (depths > MAX_DEPTH)]
+    if len(outside) and outside[0] > 0:
+        raise FormatError(f"parentheses nest past the limit of {MAX_DEPTH}", value.line)
+    if len(outside) or depths[-1:].any():
         raise FormatError(f"the data of {family.child!r} has unmatched parentheses", value.line)
     family.fill(number_array(text.replace("(", " ").replace(")", " "), value.line), value.line)
     # Rows are weights, so no sum would reveal a number that has slipped into the next row.

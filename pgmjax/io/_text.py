@@ -1,6 +1,7 @@
 """What the readers share: located errors, decoding and numbers."""
 
 import re
+from collections.abc import Iterable
 
 import numpy as np
 from jaxtyping import Float
@@ -8,8 +9,10 @@ from jaxtyping import Float
 MAX_DEPTH = 100
 
 DECIMAL = re.compile(r"[+-]?(\d++\.?\d*+|\.\d++)([eE][+-]?\d++)?", re.ASCII)
-# `float` takes more than decimals ("nan", "1_0"), and rounds very small ones to zero.
-_SUSPECT = re.compile(r"[^\s0-9.eE+-]|[eE]-[0-9]{3}")
+# `float` takes more than decimals, such as "nan" and "1_0".
+_DECIMAL_CHARACTERS = re.compile(r"[0-9.eE+\-\s]*+")
+# Starting with a literal makes the search several times faster.
+_TINY_EXPONENT = re.compile(r"-(?<=[eE]-)[0-9]{3}")
 
 
 class FormatError(ValueError):
@@ -47,9 +50,25 @@ def quoted(text: str) -> str:
     return repr(str(text) if len(text) <= 40 else text[:40] + "...")
 
 
+def unexpected(text: str, position: int | None, expected: Iterable[str]) -> FormatError:
+    """A syntax error at `position`, or at the end of the file if that is None."""
+    if position is None:
+        found, before = "the file ends", text.rstrip()
+    else:
+        rest = text[position : position + 80].partition("\n")[0]
+        found, before = f"found {quoted(rest)}", text[:position]
+    choices = " or ".join(sorted(set(expected)))
+    return FormatError(f"expected {choices}, but {found}", before.count("\n") + 1)
+
+
+def may_underflow(text: str) -> bool:
+    """Whether an exponent is so low that `float` might round its number to zero."""
+    return _TINY_EXPONENT.search(text) is not None
+
+
 def numbers(text: str, line: int) -> list[float]:
     """The decimals in `text`, which starts on `line`, between white space."""
-    if not _SUSPECT.search(text):
+    if _DECIMAL_CHARACTERS.fullmatch(text) and not may_underflow(text):
         try:
             return list(map(float, text.split()))
         except ValueError:
