@@ -54,5 +54,5 @@ def describe(status: Int[Array, "..."]) -> str:
 
 def warn_unless_converged(status: Int[Array, ""], function: str) -> None:
     """Call from the public function, so that the warning points at the user's line."""
-    if not is_traced(status) and status != Status.CONVERGED:
+    if not is_traced(status) and int(status) != Status.CONVERGED:
         warnings.warn(f"{function}: {describe(status)}", ConvergenceWarning, stacklevel=3)

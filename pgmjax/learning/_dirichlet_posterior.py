@@ -1,5 +1,6 @@
 """Bayesian learning of a network's tables from complete data."""
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -15,12 +16,14 @@ from pgmjax._numerics.checks import float_type, is_traced
 from pgmjax._numerics.logspace import safe_log
 from pgmjax._parameters.priors import Dirichlet
 from pgmjax.graphs._names import Name
-from pgmjax.learning._networks import concentrations, count_entries
+from pgmjax.learning._entry_counts import count_entries
+from pgmjax.learning._networks import concentrations
 from pgmjax.models._dataset import Batch
 from pgmjax.models._rows import table_rows
 from pgmjax.networks import BayesianNetwork
 from pgmjax.networks._layout import Layout
-from pgmjax.networks._packing import unpack
+from pgmjax.networks._packing import to_device, unpack
+from pgmjax.networks._tables import ConditionalTables, row_sums
 
 
 class DirichletPosterior(Shown):
@@ -42,7 +45,13 @@ class DirichletPosterior(Shown):
     @property
     def predictive(self) -> BayesianNetwork:
         """The distribution of one more row, whose tables are the posterior means."""
-        return _normalised(self.layout, safe_log(self._entries))
+        layout = self.layout
+        if is_traced(self):
+            return _normalised(layout, safe_log(self._entries))
+        entries = np.asarray(self._entries, np.float64)
+        means = row_sums(layout, entries) / np.diff(layout.row_starts)
+        raw = np.sqrt(entries / means[layout.entry_rows]).astype(self._entries.dtype)
+        return BayesianNetwork._assemble(layout, ConditionalTables(jax.device_put(raw)))
 
     def sample(self, key: PRNGKeyArray) -> BayesianNetwork:
         """A network with tables drawn from the posterior."""
@@ -69,7 +78,26 @@ def dirichlet_posterior(
                 f"row {row} lacks {model.variables.names[column]!r}, and with missing cells the "
                 f"posterior is no Dirichlet: use pg.em with a prior"
             )
-    return _posterior(model, data.x, data.weights, concentrations(model.layout, prior))
+    given = (model, data.x, data.weights, concentrations(model.layout, prior))
+    return _posterior(*given) if is_traced(given) else _posterior_on_host(*given)
+
+
+def _posterior_on_host(
+    network: BayesianNetwork, rows: Array, weights: Array, prior: Array
+) -> DirichletPosterior:
+    layout, allowed = network.layout, network._host_log_entries() > -np.inf
+    before, counts = np.asarray(prior, np.float64) * allowed, count_entries(layout, rows, weights)
+    if counts[~allowed].any():
+        return DirichletPosterior(layout, to_device(before * np.nan), to_device(-np.inf))
+    by_row = _log_rising(row_sums(layout, before), row_sums(layout, counts))
+    log_evidence = _log_rising(before, counts) - by_row
+    return DirichletPosterior(layout, to_device(before + counts), to_device(log_evidence))
+
+
+def _log_rising(starts: Float[np.ndarray, " n"], counts: Float[np.ndarray, " n"]) -> float:
+    """The sum of log Γ(start + count) - log Γ(start)."""
+    pairs = zip(starts[counts > 0].tolist(), counts[counts > 0].tolist(), strict=True)
+    return math.fsum(math.lgamma(start + count) - math.lgamma(start) for start, count in pairs)
 
 
 def _row_totals(layout: Layout, entries: Array) -> Float[Array, " rows"]:

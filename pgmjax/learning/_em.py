@@ -16,7 +16,7 @@ from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray, PyTree
 from pgmjax._numerics.checks import is_traced, one_number, one_of, whole_number
 from pgmjax._numerics.implicit import Solver, constant
 from pgmjax._numerics.status import Status, warn_unless_converged
-from pgmjax.learning import _hypergradient, _loop, _sharding, _squarem
+from pgmjax.learning import _counted, _hypergradient, _loop, _sharding, _squarem
 from pgmjax.learning._adapters import adapted
 from pgmjax.learning._ascent import DEFAULT_OPTIMIZER
 from pgmjax.learning._em_map import Inner, em_map, pin_to_floors, split_parts
@@ -98,8 +98,12 @@ def em(
     limit = whole_number(max_steps, "max_steps", 0)
     settings = _Settings(limit, int(restarts), bool(accelerate), bool(progress), solver)
     numbers = (one_number(tol, "tol"), one_number(damping, "damping"), key)
-    with _sharding.within(problem.mesh):
-        fit = _em(problem, numbers, _inner(optimizer, inner_steps), settings)
+    inner = _inner(optimizer, inner_steps)
+    if restarts == 1 and not progress and _counted.applies(problem, numbers):
+        fit = _counted.fit(problem, float(numbers[0]), limit)
+    else:
+        with _sharding.within(problem.mesh):
+            fit = _em(problem, numbers, inner, settings)
     warn_unless_converged(fit.status, "em")
     return dataclasses.replace(fit, model=restore(fit.model))
 
@@ -121,8 +125,9 @@ def em_step(
     """The next model: the map whose fixed point `em` finds. NaN if the data are impossible."""
     batch = Batch(xs, lengths=lengths, weights=weights, inputs=inputs, states=states)
     problem, restore = posed(model, batch, prior, frozen, mesh)
+    inner = _inner(optimizer, inner_steps)
     with _sharding.within(problem.mesh):
-        stepped = _em_step(problem, _inner(optimizer, inner_steps))
+        stepped = _counted.step(problem) if _counted.applies(problem) else _em_step(problem, inner)
     return restore(stepped)
 
 

@@ -8,14 +8,15 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import NamedSharding
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from pgmjax._numerics.checks import as_array, broadcasts, float_type, is_traced
-from pgmjax._numerics.chunks import sum_chunks
 from pgmjax._numerics.logspace import weighted
 from pgmjax._parameters.constrained import Simplex
 from pgmjax._parameters.priors import Dirichlet, check_mode, expect
 from pgmjax.inference import elimination_plan, junction_tree
+from pgmjax.learning._entry_counts import count_entries
 from pgmjax.models._dataset import Batch, Dataset
 from pgmjax.models._protocol import Expectation, LatentModel
 from pgmjax.models._rows import is_complete, table_rows
@@ -36,27 +37,14 @@ def _groups(layout: Layout) -> list[Int[np.ndarray, "rows width"]]:
     return [starts[widths == w, None] + np.arange(w, dtype=np.int32) for w in np.unique(widths)]
 
 
-def _grouped(layout: Layout, entries: Any) -> list[Any]:
+def grouped(layout: Layout, entries: Any) -> list[Any]:
     return [entries[positions] for positions in _groups(layout)]
 
 
 def _flat(layout: Layout, groups: Any) -> Float[Array, " entries"]:
     order = np.argsort(np.concatenate([positions.ravel() for positions in _groups(layout)]))
-    return jnp.concatenate([group.ravel() for group in groups])[order]
-
-
-@eqx.filter_jit
-def count_entries(layout: Layout, rows: Array, weights: Array) -> Float[Array, " entries"]:
-    """How often complete rows use each table entry."""
-
-    def count(rows: Array, weights: Array) -> Array:
-        steps = rows.T[layout.scope_variables] * layout.scope_strides.astype(np.int32)[:, None]
-        within = jax.ops.segment_sum(steps, layout.scope_factors, layout.num_factors, True)
-        used = within + layout.table_starts[:-1, None].astype(np.int32)
-        return jnp.zeros(layout.num_entries, weights.dtype).at[used].add(weights)
-
-    size = max(MAX_ROWS_AT_A_TIME, 4 * layout.num_entries // layout.num_factors)
-    return sum_chunks(count, rows, weights, size=size)
+    xp: Any = jnp if is_traced(groups) else np
+    return xp.concatenate([xp.asarray(group).ravel() for group in groups])[order]
 
 
 def by_entry(layout: Layout, given: Mapping[Any, Any], argument: str, default: Any) -> Any:
@@ -113,10 +101,12 @@ class NetworkRows(LatentModel):
         data = table_rows(self.layout.variables, batch)
         if not (merge and is_complete(data.x)):
             return data
-        weights = data.weights.astype(float_type(data.weights, self.groups[0].raw))
-        total = weights.sum()
+        dtype = float_type(data.weights, self.groups[0].raw)
+        weights: Any = data.weights
+        weights = weights.astype(dtype) if is_traced(weights) else np.asarray(weights, np.float64)
+        total = weights.sum(keepdims=True)
         shares = count_entries(self.layout, data.x, weights) / total
-        return Dataset(shares[None], None, None, total[None], data.sizes[:1])
+        return Dataset(shares[None].astype(dtype), None, None, total.astype(dtype), data.sizes[:1])
 
     def _log_probs(self, data: Dataset) -> Float[Array, " N"]:
         network = self.network
@@ -133,7 +123,7 @@ class NetworkRows(LatentModel):
             log_probs = beliefs.log_z
             shares = jnp.where(log_probs[:, None] == -jnp.inf, 0, beliefs.factor_marginals.flat)
         counts = jnp.sum(data.weights[:, None] * shares, 0)
-        return Expectation(log_probs, _grouped(self.layout, counts))
+        return Expectation(log_probs, grouped(self.layout, counts))
 
     def _examples_at_a_time(self, data: Dataset) -> int:
         if data.x.dtype.kind == "f":
@@ -149,13 +139,27 @@ class NetworkRows(LatentModel):
         return type(self)(self.layout, tuple(groups))
 
 
-@eqx.filter_jit
+def _on_host_if_known(rearrange: Callable) -> Callable:
+    """NumPy moves known values about, so that a new network compiles nothing."""
+    compiled = eqx.filter_jit(rearrange)
+
+    def chosen(model: eqx.Module) -> Any:
+        # A model on a mesh stays there.
+        shardings = (getattr(leaf, "sharding", None) for leaf in jax.tree.leaves(model))
+        if is_traced(model) or any(isinstance(own, NamedSharding) for own in shardings):
+            return compiled(model)
+        return jax.device_put(rearrange(model))
+
+    return chosen
+
+
+@_on_host_if_known
 def _as_rows(network: BayesianNetwork) -> NetworkRows:
-    layout = network.layout
-    return NetworkRows(layout, tuple(map(Simplex, _grouped(layout, network._tables.raw))))
+    groups = (network._tables.take(positions).raw for positions in _groups(network.layout))
+    return NetworkRows(network.layout, tuple(map(Simplex, groups)))
 
 
-@eqx.filter_jit
+@_on_host_if_known
 def _as_network(rows: NetworkRows) -> BayesianNetwork:
     return rows.network
 
@@ -173,7 +177,7 @@ def for_learning(
     layout, rows = network.layout, _as_rows(network)
 
     def by_group(entries: Any) -> dict[str, Any]:
-        return dict(zip(rows._parts, _grouped(layout, entries), strict=True))
+        return dict(zip(rows._parts, grouped(layout, entries), strict=True))
 
     if prior is not None:
         entries = concentrations(layout, prior)

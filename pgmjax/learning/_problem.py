@@ -110,7 +110,7 @@ class Problem(eqx.Module):
         masks = dict(self.masks)
         for name, node in naming.parameters(self.start).items():
             if name in self.frozen:
-                masks[name] = jnp.ones(node.shape, bool)
+                masks[name] = jax.device_put(np.ones(node.shape, bool))
         return {n[len(part) + 1 :]: mask for n, mask in masks.items() if naming.within(n, part)}
 
     def frozen_entries(self, name: str, node: Any) -> Bool[Array, "..."]:

@@ -53,7 +53,7 @@ def _weights(weights: Any, count: int) -> Any:
     given = non_negative(weights, "weights")
     if given.shape != (count,):
         raise ValueError(f"weights must be {count} numbers, one an example, not {given.shape}")
-    if not is_traced(given) and not np.any(given):
+    if not is_traced(given) and not np.asarray(given).any():
         raise ValueError("weights are all zero, which leaves nothing to fit")
     return given
 

@@ -27,6 +27,7 @@ def table_rows(variables: Variables, batch: Batch) -> Dataset:
                 f"xs[{row}, {column}] is {host[row, column]}, but {variables.names[column]!r} has "
                 f"{variables.sizes[column]} states, numbered from 0, and -1 means missing"
             )
+        rows = host
     return examples(dataclasses.replace(batch, xs=rows.astype(np.int32)))
 
 
