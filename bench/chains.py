@@ -23,17 +23,14 @@ WORKLOADS = [
     (64, 500, 64),
     (32, 200, 512),
 ]
-LEFT_TO_RIGHT = [(1, 100_000, 16), (1, 20_000, 64), (256, 500, 16), (64, 500, 64)]
+SHARPNESS = 30
 MS = 1000
 
 
-def scores(sequences, steps, states, left_to_right=False):
+def scores(sequences, steps, states):
     """Probabilities, and log emissions [sequences, steps, states]."""
     rng = np.random.default_rng(0)
     initial, transition = rng.dirichlet(np.ones(states)), rng.dirichlet(np.ones(states), states)
-    if left_to_right:
-        initial, transition = np.eye(states)[0], 0.9 * np.eye(states) + 0.1 * np.eye(states, k=1)
-        transition[-1, -1] = 1
     return initial, transition, rng.normal(size=(sequences, steps, states))
 
 
@@ -111,8 +108,31 @@ def forward_backward(workload):
     return runners
 
 
-def left_to_right(workload):
-    return smoothing_runners(scores(*workload, left_to_right=True), ["log"])
+def zeros():
+    """What zeros in the transition cost, with emission scores that differ by tens of nats."""
+
+    def row(workload):
+        initial, dense, emissions = scores(*workload)
+        i, j = np.indices(dense.shape)
+        holes = (np.random.default_rng(1).random(dense.shape) < 0.5) | (i == j)
+        first = np.eye(len(dense))[0]
+        chains = [
+            (initial, True),
+            (first, (j == i) | (j == i + 1)),
+            (initial, holes),
+            (first, j >= i),
+        ]
+        arrays = [(start, dense * allowed, SHARPNESS * emissions) for start, allowed in chains]
+        runners = dict(enumerate(compiled(pg.chain.forward_backward, own) for own in arrays))
+        for (start, matrix, sharp), run in zip(arrays, runners.values(), strict=True):
+            ours = run().marginals.reshape(sharp.shape)[0]
+            if workload[2] < 512:
+                agree(ours, hmmlearn_smoother("log", start, matrix, sharp[:1])()[0][1], 2e-3)
+        plain, *others = harness.race(runners, 9).values()
+        return str(workload)[1:-1], MS * plain, *(own / plain for own in others)
+
+    header = ["Workload", "Dense, ms", "Left to right", "Half zeros, at random", "Upper triangle"]
+    harness.print_table("Zeros, as times the dense cost", header, map(row, WORKLOADS))
 
 
 def viterbi(workload):
@@ -212,7 +232,20 @@ def em_step(workload):
     return runners
 
 
-def compare(title, runners_for, workloads, repeats=5):
+def share_of_peak(seconds, workload, products, arrays):
+    """Of the machine's arithmetic or memory rate, whichever the least possible work needs more."""
+    sequences, steps, states = workload[:3]
+    entries = sequences * steps * states
+    operations = 2 * entries * (products * states + 2 * sum(d**2 for d in workload[3:]))
+    arithmetic, memory = harness.peak_rates()
+    least = {"arithmetic": operations / arithmetic, "memory": 4 * arrays * entries / memory}
+    limit = max(least, key=least.get)
+    return f"{least[limit] / seconds:.0%} of {limit}"
+
+
+def compare(title, runners_for, workloads, products=3, arrays=2, repeats=7):
+    """The work is `products` of a row and the matrix a step, and `arrays` read or written."""
+
     def rows():
         ratios = []
         for workload in workloads:
@@ -220,17 +253,20 @@ def compare(title, runners_for, workloads, repeats=5):
             ours, wide = times.pop("pgmjax"), times.pop("float64")
             peer = min(times, key=times.get)
             ratios.append((times[peer] / ours, times[peer] / wide))
-            yield str(workload)[1:-1], MS * ours, peer, MS * times[peer], *ratios[-1]
+            share = share_of_peak(ours, workload, products, arrays)
+            yield str(workload)[1:-1], MS * ours, peer, MS * times[peer], *ratios[-1], share
         if len(ratios) > 1:
             means = map(statistics.geometric_mean, zip(*ratios, strict=True))
-            yield "Geometric mean", "", "", "", *means
+            yield "Geometric mean", "", "", "", *means, ""
 
-    header = ["Workload", "pgmjax, ms", "Fastest peer", "Peer, ms", "Ratio", "Ratio in float64"]
+    header = ["Workload", "pgmjax, ms", "Fastest peer", "Peer, ms", "Ratio", "In float64", "Peak"]
     harness.print_table(title, header, rows())
 
 
 def first_and_warm(steps):
-    run = compiled(pg.chain.forward_backward, scores(1, steps, 16))
+    initial, transition, emissions = scores(1, steps, 16)
+    arrays = [np.float32(x) for x in (np.log(initial), np.log(transition), emissions[0])]
+    run = partial(pg.chain.forward_backward, *jax.block_until_ready(jax.device_put(arrays)))
     return harness.seconds(run), harness.race({"warm": run}, 3)["warm"]
 
 
@@ -261,14 +297,18 @@ def growth():
 
 SECTIONS = {
     "smooth": partial(compare, "Forward-backward with counts", forward_backward, WORKLOADS),
-    "viterbi": partial(compare, "Viterbi", viterbi, WORKLOADS),
+    "viterbi": partial(compare, "Viterbi", viterbi, WORKLOADS, 1, 1),
     "gradient": partial(compare, "Value and gradient of log Z", gradient, WORKLOADS),
-    "log": partial(compare, "Left-to-right chains, in log space", left_to_right, LEFT_TO_RIGHT, 3),
-    "em": partial(compare, "One EM step, full covariances", em_step, [(64, 500, 8, 8)], 9),
+    "zeros": zeros,
+    "em": partial(compare, "One EM step, full covariances", em_step, [(64, 500, 8, 8)], repeats=15),
     "growth": growth,
 }
 
 if __name__ == "__main__":
     harness.print_setting("hmmlearn", "dynamax")
+    arithmetic, memory = harness.peak_rates()
+    print(
+        f"{pg.kernel_info()}; peaks of {arithmetic / 1e9:.0f} GFLOP/s and {memory / 1e9:.0f} GB/s"
+    )
     for section in sys.argv[1:] or SECTIONS:
         SECTIONS[section]()

@@ -6,12 +6,14 @@ import platform
 import statistics
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from functools import cache
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
 import jax
+import numpy as np
 
 DATA = Path(os.environ.get("PGMJAX_DATA", Path(__file__).parents[2] / "shared" / "data"))
 
@@ -40,6 +42,17 @@ def _with_peak_memory(function: Callable[..., Any], *args: Any) -> tuple[Any, fl
     # Unlike getrusage, this Linux counter does not inherit the parent's peak.
     kilobytes = Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]
     return result, int(kilobytes) / 1024
+
+
+@cache
+def peak_rates() -> tuple[float, float]:
+    """Operations a second in a large float32 product, and bytes a second in copies on all cores."""
+    matrix, cores = np.ones((3072, 3072), np.float32), os.cpu_count() or 1
+    sources, copies = np.ones((2, cores, 2**25), np.float32)
+    with ThreadPoolExecutor(cores) as pool:
+        runs = [lambda: matrix @ matrix, lambda: list(pool.map(np.copyto, copies, sources))]
+        product, copy = (min(seconds(run) for _ in range(5)) for run in runs)
+    return 2 * len(matrix) ** 3 / product, 2 * sources.nbytes / copy
 
 
 def print_setting(*peers: str) -> None:

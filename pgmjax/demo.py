@@ -24,6 +24,7 @@ def letters() -> Int[np.ndarray, " T"]:
 def main() -> None:
     x = letters()
     print(f"Fitting a two-state HMM to {len(x):,} letters, from {RESTARTS} random starts...")
+    print(f"Running on {pg.kernel_info()}.")
     first, rest = jax.random.split(jax.random.key(0))
     start = pg.HMM.from_data(
         first, [x], pg.emissions.Categorical, num_states=2, num_symbols=len(ALPHABET)

@@ -62,7 +62,7 @@ def target() -> str | None:
 
 def supported() -> list[str]:
     """The instruction sets that are built and that this processor has, the best last."""
-    level = _open("baseline").pgmjax_instruction_level()
+    level = _open(next(filter(_file, INSTRUCTIONS), "baseline")).pgmjax_instruction_level()
     return [name for name in INSTRUCTIONS[: level + 1] if _file(name)]
 
 

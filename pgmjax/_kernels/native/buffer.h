@@ -7,7 +7,21 @@
 
 #include "simd.h"
 
+#ifdef __linux__
+#include <sys/mman.h>
+#endif
+
 namespace pgmjax {
+
+// Touching fresh memory in small pages can cost more than the arithmetic that fills it.
+inline void prefer_large_pages([[maybe_unused]] void* start, [[maybe_unused]] std::size_t bytes) {
+#ifdef __linux__
+  constexpr std::size_t kLargePage = std::size_t{1} << 21;
+  if (bytes >= 2 * kLargePage && std::align(kLargePage, kLargePage, start, bytes) != nullptr) {
+    madvise(start, bytes / kLargePage * kLargePage, MADV_HUGEPAGE);
+  }
+#endif
+}
 
 // An array that starts on a cache line, and whose entries start undefined.
 template <class T>
@@ -19,6 +33,7 @@ class Buffer {
     void* start = bytes_.get();
     std::size_t room = size * sizeof(T) + kLine;
     data_ = static_cast<T*>(std::align(kLine, size * sizeof(T), start, room));
+    prefer_large_pages(data_, size * sizeof(T));
   }
   Buffer(Index size, T value) : Buffer(size) { std::fill_n(data_, size, value); }
 
@@ -47,7 +62,7 @@ class Totals {
     return recent_.data();
   }
 
-  const V* close() {
+  V* close() {
     if (!settled_.empty()) {
       settle();
       std::copy(settled_.begin(), settled_.end(), lanes(recent_.data()));

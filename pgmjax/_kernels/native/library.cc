@@ -4,6 +4,7 @@
 #include <new>
 #include <string>
 
+#include "buffer.h"
 #include "call.h"
 #include "xla/ffi/api/ffi.h"
 
@@ -57,7 +58,9 @@ ffi::Error handle(ffi::ThreadPool pool, ffi::RemainingArgs inputs, ffi::Remainin
       call.inputs.push_back(array_of(*inputs.get<ffi::AnyBuffer>(i)));
     }
     for (std::size_t i = 0; i < outputs.size(); ++i) {
-      call.outputs.push_back(array_of(**outputs.get<ffi::AnyBuffer>(i)));
+      const ffi::AnyBuffer output = **outputs.get<ffi::AnyBuffer>(i);
+      prefer_large_pages(output.untyped_data(), output.size_bytes());
+      call.outputs.push_back(array_of(output));
     }
     call.batch_rank = static_cast<int>(batch_rank);
     call.float64 = inputs.get<ffi::AnyBuffer>(0)->element_type() == ffi::DataType::F64;

@@ -13,6 +13,7 @@
 #endif
 
 #define PGMJAX_INLINE inline __attribute__((always_inline))
+#define PGMJAX_INLINE_LAMBDA __attribute__((always_inline))
 #define PGMJAX_UNROLL _Pragma("GCC unroll 32")
 #define PGMJAX_UNROLL_FOUR _Pragma("GCC unroll 4")
 
@@ -97,13 +98,32 @@ PGMJAX_INLINE Mask<V> first_lanes(int count) {
   return lane_numbers<V>(std::make_index_sequence<kLanes<V>>{}) < splat<Mask<V>>(count);
 }
 
+template <std::size_t... From, class V>
+PGMJAX_INLINE V shuffled(V x) {
+#ifdef __clang__
+  return __builtin_shufflevector(x, x, From...);
+#else
+  return __builtin_shuffle(x, Mask<V>{From...});
+#endif
+}
+
 template <int Distance, class V, std::size_t... I>
 PGMJAX_INLINE V swapped(V x, std::index_sequence<I...> /*unused*/) {
-#ifdef __clang__
-  return __builtin_shufflevector(x, x, (I ^ Distance)...);
-#else
-  return __builtin_shuffle(x, Mask<V>{(I ^ Distance)...});
-#endif
+  return shuffled<(I ^ Distance)...>(x);
+}
+
+template <int Group, int From, class V, std::size_t... I>
+PGMJAX_INLINE V spread(V x, std::index_sequence<I...> /*unused*/) {
+  constexpr int kPiece = 16 / sizeof(Lane<V>);
+  return shuffled<(Group < 0 ? I / kPiece * kPiece + From : Group * kPiece + I % kPiece)...>(x);
+}
+
+// One lane in all. Crossing 16-byte pieces is slow, so that step is shared by a piece's lanes.
+template <int From, class V>
+PGMJAX_INLINE V broadcast(V x) {
+  constexpr int kPiece = 16 / sizeof(Lane<V>);
+  constexpr auto kEach = std::make_index_sequence<kLanes<V>>{};
+  return spread<-1, From % kPiece>(spread<From / kPiece, 0>(x, kEach), kEach);
 }
 
 // The combination of all lanes, in every lane.
@@ -132,9 +152,20 @@ PGMJAX_INLINE V min_across(V x) {
   return across(x, [](V a, V b) { return smaller(a, b); });
 }
 
+// A bit for each lane of a comparison that holds.
+template <class M>
+PGMJAX_INLINE unsigned bits_of(M mask) {
+#ifdef __AVX2__
+  if constexpr (sizeof(M) == 32 && kLanes<M> == 8) return _mm256_movemask_ps(bit_cast<__m256>(mask));
+  if constexpr (sizeof(M) == 32 && kLanes<M> == 4) return _mm256_movemask_pd(bit_cast<__m256d>(mask));
+#endif
+  const M places = splat<M>(1) << lane_numbers<M>(std::make_index_sequence<kLanes<M>>{});
+  return static_cast<unsigned>(across(mask & places, [](M a, M b) { return a | b; })[0]);
+}
+
 template <class M>
 PGMJAX_INLINE bool all(M mask) {
-  return across(mask, [](M a, M b) { return a & b; })[0] != 0;
+  return bits_of(mask) == (1U << kLanes<M>) - 1;
 }
 
 template <class V>
@@ -147,6 +178,17 @@ PGMJAX_INLINE V load(const Lane<V>* from) {
 template <class V>
 PGMJAX_INLINE void store(Lane<V>* to, V x) {
   std::memcpy(to, &x, sizeof x);
+}
+
+// Calls `body(a vector of some width, its place)` over `count` numbers, a multiple of V's lanes.
+template <class V, class Body>
+PGMJAX_INLINE void in_widest_vectors(Index count, const Body& body) {
+  using Widest = Vector<Lane<V>>;
+  Index at = 0;
+  for (; at + kLanes<Widest> <= count; at += kLanes<Widest>) body(Widest{}, at);
+  if constexpr (sizeof(V) < sizeof(Widest)) {
+    for (; at < count; at += kLanes<V>) body(V{}, at);
+  }
 }
 
 // Reads `count` numbers, and nothing past them.

@@ -12,6 +12,11 @@ namespace pgmjax::chain {
 
 enum class Form : std::uint8_t { kLogs, kWeights, kSplit, kSplitWithTangents };
 
+struct Span {
+  Index first;
+  Index last;
+};
+
 // One matrix, or a slot for each step of a chunk. A matrix is a *panel* for each block of target
 // states, with a vector for each *term* of their sums. A term is a source state, or in a banded
 // matrix a diagonal, which skips the zeros. All scores are less the matrix's peak.
@@ -29,6 +34,7 @@ class Moves {
     panel_ = terms_ + (S::kBlocks == 0 ? 2 : 0);
     values_ = Buffer<V>(slots * size());
     if (form >= Form::kSplit) exponents_ = Buffer<V>(slots * size());
+    if (form >= Form::kSplit) spans_.resize(shape.blocks(), {0, terms_});
     if (form == Form::kSplitWithTangents) tangents_ = Buffer<V>(slots * size());
   }
 
@@ -41,6 +47,10 @@ class Moves {
   [[nodiscard]] const V* values(Index slot) const { return values_.data() + slot * size(); }
   [[nodiscard]] const V* exponents(Index slot) const { return exponents_.data() + slot * size(); }
   [[nodiscard]] const V* tangents(Index slot) const { return tangents_.data() + slot * size(); }
+  // The terms of a block outside which all are zero.
+  [[nodiscard]] Span span(Index block) const { return spans_[block]; }
+  // A split matrix as plain weights, if it is fixed and large enough for them to save work.
+  [[nodiscard]] const V* weights() const { return weights_.data(); }
   // NaN if the matrix holds NaN or +inf.
   [[nodiscard]] T peak(Index slot) const { return peaks_[slot]; }
 
@@ -67,6 +77,23 @@ class Moves {
       }
     }
     if (form_ == Form::kWeights) pad_with_ones(values);
+  }
+
+  // Worth doing for a matrix that serves many steps.
+  void study() {
+    if (form_ < Form::kSplit || banded() || S::kBlocks == 1) return;
+    for (Index b = 0; b < shape_.blocks(); ++b) {
+      const auto zero = [&](Index term) {
+        return all(exponents_[b * panel_ + term] == -kInfinity<T>);
+      };
+      Span& span = spans_[b];
+      while (span.first < span.last && zero(span.last - 1)) --span.last;
+      while (span.first < span.last && zero(span.first)) ++span.first;
+    }
+    if (form_ != Form::kSplit) return;
+    weights_ = Buffer<V>(size());
+    for (Index i = 0; i < size(); ++i) weights_[i] = values_[i] * power_of_two(exponents_[i]);
+    pad_with_ones(weights_.data());
   }
 
   // Calls `visit(place in the layout, place in the user's matrix)` for each entry.
@@ -139,6 +166,8 @@ class Moves {
   Buffer<V> values_;
   Buffer<V> exponents_;
   Buffer<V> tangents_;
+  Buffer<V> weights_;
+  std::vector<Span> spans_;
 };
 
 // Lays a fixed matrix out once for all the sequences in a row that share it.
@@ -158,6 +187,7 @@ class MovesCache {
       tangent_ = tangent;
       last_ = std::make_shared<Moves<S>>(shape_, form_, reverse_, 1, matrix_);
       last_->set(0, matrix_, tangent_);
+      last_->study();
     }
     return last_;
   }

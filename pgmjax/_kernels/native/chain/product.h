@@ -27,21 +27,19 @@ struct MaxSum {
   }
 };
 
-// One block of the product of a row of a fixed shape, in four chains so that each is short.
-template <class Ring, class S, class V = typename S::V>
+// Terms `First` to `First + Count` of a block of the product of a short row, in short chains.
+template <class Ring, int Count, int First = 0, class V>
 PGMJAX_INLINE V small_product(const V* row, const V* panel) {
-  constexpr int kTerms = S::kBlocks * S::kWidth;
-  constexpr int kChains = kTerms > 4 ? 4 : 2;
-  V sums[kChains];
-  PGMJAX_UNROLL
-  for (int i = 0; i < kTerms; ++i) {
-    const V term = Ring::times(splat<V>(row[i / S::kWidth][i % S::kWidth]), panel[i]);
-    sums[i % kChains] = i < kChains ? term : Ring::plus(term, sums[i % kChains]);
-  }
-  if constexpr (kChains == 4) {
-    return Ring::plus(Ring::plus(sums[0], sums[1]), Ring::plus(sums[2], sums[3]));
+  if constexpr (Count > 4 || (Count == 4 && kLanes<V> == 4 && sizeof(V) == 16)) {
+    return Ring::plus(small_product<Ring, Count / 2, First>(row, panel),
+                      small_product<Ring, Count / 2, First + Count / 2>(row, panel));
   } else {
-    return Ring::plus(sums[0], sums[1]);
+    const V term = Ring::times(broadcast<First % kLanes<V>>(row[First / kLanes<V>]), panel[First]);
+    if constexpr (Count == 1) {
+      return term;
+    } else {
+      return Ring::plus(term, small_product<Ring, Count - 1, First + 1>(row, panel));
+    }
   }
 }
 

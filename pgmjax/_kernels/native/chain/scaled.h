@@ -24,8 +24,7 @@ class ScaledSweep : public Sweep<S> {
 
   ScaledSweep(S shape, const Sequence<T>& sequence, Posterior<T>& posterior, bool reverse,
               MovesCache<S>& cache)
-      : Base(shape, sequence, posterior, reverse, cache), rows_((2 * chunk_ + 1) * stride()) {
-    std::fill_n(leaving(-1), stride(), V{});
+      : Base(shape, sequence, posterior, reverse, cache), rows_((2 * chunk_ + 1) * stride(), V{}) {
     lanes(leaving(-1))[0] = 1;
   }
 
@@ -41,9 +40,10 @@ class ScaledSweep : public Sweep<S> {
   }
 
   void begin_chunk() {
-    const S shape = shape_;
-    this->read_scores(leaving(0), stride(), [shape](V* row) {
-      for (Index b = 0; b < shape.blocks(); ++b) row[b] = exp_of(row[b]);
+    this->read_scores(leaving(0), stride());
+    T* scores = lanes(leaving(0));
+    in_widest_vectors<V>(count_ * stride() * S::kWidth, [scores](auto like, Index at) {
+      pgmjax::store(scores + at, exp_of(load<decltype(like)>(scores + at)));
     });
   }
 
@@ -157,7 +157,7 @@ class ScaledSweep : public Sweep<S> {
           PGMJAX_UNROLL
           for (Index b = 0; b < kBlocks; ++b) {
             const V* panel = matrices[r] + s * slot_size + b * kPanel;
-            sent[b] = small_product<SumProduct, S>(message[r], panel);
+            sent[b] = small_product<SumProduct, kPanel>(message[r], panel);
           }
         }
         PGMJAX_UNROLL

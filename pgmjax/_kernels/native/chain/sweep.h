@@ -74,10 +74,9 @@ class Sweep {
     return done_ + s > (reverse_ ? half() : 0);
   }
 
-  // Centres the chunk's scores in `rows`, and calls `finish` on each. The initial scores count as
+  // Centres the chunk's scores in `rows`. The initial scores count as
   // part of an opening step's emission, and the message that arrives there is level.
-  template <class Finish>
-  PGMJAX_INLINE void read_scores(V* rows, Index stride, const Finish& finish) {
+  void read_scores(V* rows, Index stride) {
     const S shape = shape_;
     const Sequence<T> sequence = *sequence_;
     const Index count = count_;
@@ -92,7 +91,6 @@ class Sweep {
         peaks += add_initial(shape, sequence.initial, row, first);
         sound = first;
       }
-      finish(row);
     }
     sound_ = sound;
     log_scale_ += peaks + read_moves();

@@ -26,7 +26,7 @@ PGMJAX_INLINE Choice<V> better(Choice<V> first, Choice<V> second) {
 template <int First, int Count, class V>
 PGMJAX_INLINE Choice<V> best_source(const V* row, const V* panel) {
   if constexpr (Count == 1) {
-    return {row[First / kLanes<V>][First % kLanes<V>] + panel[First], splat<Mask<V>>(First)};
+    return {broadcast<First % kLanes<V>>(row[First / kLanes<V>]) + panel[First], splat<Mask<V>>(First)};
   } else {
     return better(best_source<First, Count / 2>(row, panel),
                   best_source<First + Count / 2, Count / 2>(row, panel));

@@ -1,6 +1,9 @@
 // The arithmetic that is exact for every chain: each state has a power of two of its own.
 //
-// A product first finds each target's largest exponent, and then sums the terms relative to that.
+// An *exact* product first finds each target's largest exponent, and then sums the terms relative
+// to that. With many states a plain product is tried first, and only the blocks of targets that it
+// leaves near underflow are redone.
+//
 // With `Tangents`, a message also holds, for each state, the mean of the tangents along the paths
 // to it. The derivative of a probability is itself times how far that lies above the overall mean.
 #pragma once
@@ -27,13 +30,13 @@ class WideSweep : public Sweep<S> {
             MovesCache<S>& cache)
       : Base(shape, sequence, posterior, reverse, cache),
         plane_((2 * chunk_ + 2) * shape.blocks()),
-        rows_((kStored + 1) * plane_, V{}),
-        terms_(moves_->terms() + 1) {
+        plain_(moves_->weights() != nullptr && !posterior.pairs),
+        rows_((kStored + (plain_ ? 2 : 1)) * plane_, V{}),
+        exact_(chunk_ * shape.blocks(), true) {
     const Message start = leaving(-1);
     std::fill_n(start.mantissas, shape.blocks(), splat<V>(1));
     std::fill_n(start.exponents, shape.blocks(), splat<V>(-kInfinity<T>));
     lanes(start.exponents)[0] = 0;
-    for (Index term = 0; term < moves_->terms(); ++term) terms_[term] = static_cast<int>(term);
   }
 
   [[nodiscard]] static bool gave_up() { return false; }
@@ -43,14 +46,13 @@ class WideSweep : public Sweep<S> {
   }
 
   void begin_chunk() {
-    const S shape = shape_;
-    const Index plane = plane_;
-    this->read_scores(leaving(0).mantissas, shape.blocks(), [shape, plane](V* row) {
-      for (Index b = 0; b < shape.blocks(); ++b) {
-        const Split<V> weight = split_exp_of(row[b]);
-        row[b] = weight.mantissa;
-        row[plane + b] = weight.exponent;
-      }
+    this->read_scores(leaving(0).mantissas, shape_.blocks());
+    T* mantissas = lanes(leaving(0).mantissas);
+    T* exponents = lanes(leaving(0).exponents);
+    in_widest_vectors<V>(count_ * shape_.blocks() * S::kWidth, [=](auto like, Index at) {
+      const auto weight = split_exp_of(load<decltype(like)>(mantissas + at));
+      pgmjax::store(mantissas + at, weight.mantissa);
+      pgmjax::store(exponents + at, weight.exponent);
     });
   }
 
@@ -63,7 +65,7 @@ class WideSweep : public Sweep<S> {
 
   static void advance(WideSweep* const* sweeps, Index count, Index from, Index to) {
     for (Index s = from; s < to; ++s) {
-      if constexpr (S::kBlocks == 0) find_tops_together(sweeps, count, s);
+      if constexpr (kMayBePlain) multiply_plainly(sweeps, count, s);
       for (Index r = 0; r < count; ++r) {
         WideSweep& own = *sweeps[r];
         if (own.fresh_[s]) {
@@ -73,8 +75,8 @@ class WideSweep : public Sweep<S> {
         } else {
           own.template arrive<false>(s);
         }
-        own.take_emission(s);
       }
+      for (Index r = 0; r < count; ++r) sweeps[r]->take_emission(s);
     }
   }
 
@@ -105,6 +107,7 @@ class WideSweep : public Sweep<S> {
   void combine() {
     for (Index s = 0; s < count_; ++s) write_marginals(s);
     if (!counting_) counts_ = Totals<V>(moves_->size());
+    if (!counting_ && plain_) outer_ = Totals<V>(shape_.blocks() * shape_.blocks() * S::kWidth);
     counting_ = true;
     const bool pairs = posterior_->pairs;
     V* counts = counts_.open(pairs ? 0 : count_);
@@ -119,19 +122,25 @@ class WideSweep : public Sweep<S> {
         std::fill_n(counts, moves_->size(), V{});
       }
     }
+    if constexpr (kMayBePlain) {
+      if (plain_) add_plain_pairs();
+    }
   }
 
   static void write_counts(WideSweep& forward, WideSweep& backward) {
     T* out = forward.posterior_->moves;
     std::fill_n(out, forward.shape_.states * forward.shape_.states, 0);
-    forward.unpack(forward.counts_.close(), out);
-    backward.unpack(backward.counts_.close(), out);
+    forward.unpack(forward.all_counts(), out);
+    backward.unpack(backward.all_counts(), out);
   }
 
  private:
-  // A source this many bits below every target's largest term adds nothing, even with thousands
+  // A source this many bits below the largest term of each target in a block adds nothing, even with thousands
   // like it. A tangent can make up for any smallness, so with tangents every source counts.
   static constexpr T kNegligible = std::numeric_limits<T>::digits + 12;
+  static constexpr bool kMayBePlain = !Tangents && S::kBlocks != 1;
+  // A plain sum above this has lost nothing to underflow, and sums of its inverse cannot overflow.
+  static constexpr T kSafe = std::numeric_limits<T>::min() / std::numeric_limits<T>::epsilon() * 1e7F;
 
   struct Message {
     V* mantissas;
@@ -206,41 +215,85 @@ class WideSweep : public Sweep<S> {
     return sum_across(sum);
   }
 
-  static void find_tops_together(WideSweep* const* sweeps, Index count, Index s) {
+  [[nodiscard]] PGMJAX_INLINE V* plain(Index s) const { return leaving(s).mantissas + 2 * plane_; }
+
+  [[nodiscard]] PGMJAX_INLINE bool is_exact(Index s, Index b) const {
+    return !kMayBePlain || exact_[s * shape_.blocks() + b];
+  }
+
+  static PGMJAX_INLINE void multiply_plainly(WideSweep* const* sweeps, Index count, Index s) {
     const S shape = sweeps[0]->shape_;
     std::array<Product<V>, kLargestGroup> products;
-    Index dense = 0;
+    Index found = 0;
     Index panel = 0;
     for (Index r = 0; r < count; ++r) {
       const WideSweep& own = *sweeps[r];
-      if (own.fresh_[s] || own.moves_->banded()) continue;
+      if (own.fresh_[s] || !own.plain_) continue;
+      const Message from = own.leaving(s - 1);
+      V* row = own.plain(s - 1);
+      for (Index b = 0; b < shape.blocks(); ++b) row[b] = from.weights(b);
       panel = own.moves_->panel();
-      products[dense++] = {own.leaving(s - 1).exponents, own.moves_->exponents(own.slot(s)),
-                           own.arriving(s).exponents};
+      const Product<V> product = {row, own.moves_->weights(), own.arriving(s).mantissas};
+      if constexpr (S::kBlocks > 0) {
+        constexpr int kTerms = S::kBlocks * S::kWidth;
+        const V first = small_product<SumProduct, kTerms>(row, product.matrix);
+        product.result[1] = small_product<SumProduct, kTerms>(row, product.matrix + kTerms);
+        product.result[0] = first;
+      } else {
+        products[found++] = product;
+      }
     }
-    if (dense > 0) multiply<MaxSum>(products.data(), dense, shape.states, shape.blocks(), panel);
+    if (found > 0) multiply<SumProduct>(products.data(), found, shape.states, shape.blocks(), panel);
   }
 
-  // Lists the terms that count at this step, and returns their number.
+  // Calls `visit(block, each)` for the exact blocks, where `each(f)` calls `f` on the terms that
+  // count. The arriving message must hold those blocks' largest exponents.
+  template <bool Banded, class Visit>
+  PGMJAX_INLINE void for_exact_terms(Index s, const Visit& visit) {
+    const Index blocks = shape_.blocks();
+    if constexpr (!Banded && S::kBlocks == 1) {
+      visit(0, [](const auto& f) {
+        PGMJAX_UNROLL
+        for (Index term = 0; term < S::kWidth; ++term) f(term);
+      });
+    } else if constexpr (Banded || Tangents) {
+      for (Index b = 0; b < blocks; ++b) {
+        visit(b, [span = moves_->span(b)](const auto& f) {
+          for (Index term = span.first; term < span.last; ++term) f(term);
+        });
+      }
+    } else {
+      const V* exponents = leaving(s - 1).exponents;
+      for (Index b = 0; b < blocks; ++b) {
+        if (!is_exact(s, b)) continue;
+        const V top = arriving(s).exponents[b];
+        const V floor = min_across(top > -kInfinity<T> ? top : -top) - kNegligible;
+        visit(b, [=, span = moves_->span(b)](const auto& f) PGMJAX_INLINE_LAMBDA {
+          for (Index from = span.first / S::kWidth; from * S::kWidth < span.last; ++from) {
+            for (unsigned left = bits_of(exponents[from] >= floor); left != 0; left &= left - 1) {
+              f(from * S::kWidth + __builtin_ctz(left));
+            }
+          }
+        });
+      }
+    }
+  }
+
   template <bool Banded>
-  PGMJAX_INLINE Index choose_terms(Index s) {
-    if constexpr (Banded) return moves_->terms();
-    if constexpr (Tangents || S::kBlocks == 1) return shape_.states;
-    const V* tops = arriving(s).exponents;
-    V least = splat<V>(kInfinity<T>);
-    for (Index b = 0; b < shape_.blocks(); ++b) {
-      least = smaller(tops[b] > -kInfinity<T> ? tops[b] : least, least);
+  PGMJAX_INLINE V largest_exponent(const Terms<Banded>& own, Index b) const {
+    if constexpr (!Banded && S::kBlocks > 0) {
+      constexpr int kTerms = S::kBlocks * S::kWidth;
+      return small_product<MaxSum, kTerms>(own.from.exponents, own.exponents + b * kTerms);
+    } else {
+      const Span span = moves_->span(b);
+      V odd = splat<V>(-kInfinity<T>);
+      V even = odd;
+      for (Index term = span.first; term < span.last; term += 2) {
+        even = larger(own.exponent(b, term), even);
+        odd = larger(own.exponent(b, std::min(term + 1, span.last - 1)), odd);
+      }
+      return larger(odd, even);
     }
-    const T floor = min_across(least)[0] - kNegligible;
-    const T* exponents = lanes(leaving(s - 1).exponents);
-    const auto states = static_cast<int>(shape_.states);
-    int* chosen = terms_.data();
-    Index count = 0;
-    for (int source = 0; source < states; ++source) {
-      chosen[count] = source;
-      count += exponents[source] >= floor ? 1 : 0;
-    }
-    return count;
   }
 
   template <bool Banded>
@@ -248,28 +301,27 @@ class WideSweep : public Sweep<S> {
     const Index blocks = shape_.blocks();
     const Terms<Banded> own = terms<Banded>(s);
     const Message to = arriving(s);
-    if constexpr (!Banded && S::kBlocks > 0) {
-      for (Index b = 0; b < blocks; ++b) {
-        to.exponents[b] = small_product<MaxSum, S>(own.from.exponents, own.exponents + b * own.panel);
-      }
-    }
-    const Index count = choose_terms<Banded>(s);
-    const int* chosen = terms_.data();
+    bool any = false;
     for (Index b = 0; b < blocks; ++b) {
-      V top = Banded ? own.exponent(b, 0) : to.exponents[b];
-      for (Index term = 1; Banded && term < count; ++term) top = larger(own.exponent(b, term), top);
+      const bool exact = !kMayBePlain || Banded || !plain_ || !all(to.mantissas[b] > kSafe);
+      if constexpr (kMayBePlain && !Banded) exact_[s * blocks + b] = exact;
+      to.exponents[b] = exact ? largest_exponent(own, b) : V{};
+      if (exact) to.mantissas[b] = V{};
+      any |= exact;
+    }
+    if (!any) return;
+    for_exact_terms<Banded>(s, [&](Index b, const auto& each) PGMJAX_INLINE_LAMBDA {
+      const V top = to.exponents[b];
       V sum{};
       V moment{};
-      for (Index i = 0; i < count; ++i) {
-        const Index term = Banded ? i : chosen[i];
+      each([&](Index term) PGMJAX_INLINE_LAMBDA {
         const V weight = own.weight(b, term, top);
         sum += weight;
         if constexpr (Tangents) moment += weighted(weight, own.mean(b, term));
-      }
+      });
       to.mantissas[b] = sum;
-      to.exponents[b] = top;
       if constexpr (Tangents) to.means[b] = sum > 0 ? moment / sum : V{};
-    }
+    });
   }
 
   void arrive_level(Index s) {
@@ -349,19 +401,44 @@ class WideSweep : public Sweep<S> {
   PGMJAX_INLINE void add_pairs(Index s, V* counts) {
     const Terms<Banded> own = terms<Banded>(s);
     const Message to = arriving(s);
-    const Index count = choose_terms<Banded>(s);
-    const int* chosen = terms_.data();
-    for (Index b = 0; b < shape_.blocks(); ++b) {
+    bool any = !kMayBePlain;
+    for (Index b = 0; b < shape_.blocks() && !any; ++b) {
+      any = is_exact(s, b) && !all(to.mantissas[b] == 0);
+    }
+    if (!any) return;
+    for_exact_terms<Banded>(s, [&](Index b, const auto& each) PGMJAX_INLINE_LAMBDA {
       const V factor = to.mantissas[b];
       const V top = to.exponents[b];
-      if (S::kBlocks == 0 && all(factor == 0)) continue;
-      for (Index i = 0; i < count; ++i) {
-        const Index term = Banded ? i : chosen[i];
+      if (S::kBlocks == 0 && all(factor == 0)) return;
+      each([&](Index term) PGMJAX_INLINE_LAMBDA {
         V pair = own.weight(b, term, top) * factor;
         if constexpr (Tangents) pair = weighted(pair, own.mean(b, term) + to.means[b]);
         counts[b * own.panel + term] += pair;
+      });
+    });
+  }
+
+  void add_plain_pairs() {
+    for (Index s = 0; s < count_; ++s) {
+      const bool counts = !fresh_[s] && this->reports(s);
+      for (Index b = 0; b < shape_.blocks(); ++b) {
+        if (!counts || is_exact(s, b)) arriving(s).mantissas[b] = V{};
       }
     }
+    const V* factors = arriving(0).mantissas;
+    add_outer_products(shape_, plain(-1), factors, count_, shape_.blocks(), outer_.open(1));
+  }
+
+  const V* all_counts() {
+    V* counts = counts_.close();
+    if (!plain_) return counts;
+    const V* outer = outer_.close();
+    for (Index b = 0; b < shape_.blocks(); ++b) {
+      for (Index i = 0, at = b * moves_->panel(); i < shape_.states; ++i, ++at) {
+        counts[at] += outer[i * shape_.blocks() + b] * moves_->weights()[at];
+      }
+    }
+    return counts;
   }
 
   void unpack(const V* packed, T* out) const {
@@ -370,8 +447,11 @@ class WideSweep : public Sweep<S> {
   }
 
   Index plane_;
+  bool plain_;
   Buffer<V> rows_;
-  Buffer<int> terms_;
+  // For each step of the chunk, which blocks took the exact product.
+  Buffer<bool> exact_;
+  Totals<V> outer_;
   Totals<V> counts_;
   bool counting_ = false;
   // The power of two that the message has been divided by.
