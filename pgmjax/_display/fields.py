@@ -4,7 +4,7 @@ import dataclasses
 import reprlib
 from collections.abc import Iterator, Mapping
 from itertools import islice
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import equinox as eqx
 import jax
@@ -39,6 +39,12 @@ _brief.maxstring = _brief.maxother = MAX_CHARACTERS
 
 class Shown(eqx.Module):
     """A module that prints as tables. Override `_tables_shown` to choose others."""
+
+    if not TYPE_CHECKING:
+
+        def __getattribute__(self, name):
+            # Equinox makes each bound method a pytree, which is slow and no use for private ones.
+            return (object if name.startswith("_") else eqx.Module).__getattribute__(self, name)
 
     def _tables_shown(self) -> list[Table]:
         items = list(islice(_contents(self, ""), MAX_FIELDS + 1))

@@ -1,7 +1,7 @@
 """The inner loops. Each is defined in JAX, under `reference`; `native` holds C++ for CPUs."""
 
 from pgmjax._kernels import chains
-from pgmjax._kernels.gaussians import gaussian_log_probs, gaussian_moments
+from pgmjax._kernels.emissions import gaussian_log_probs, gaussian_moments, look_up, tally
 from pgmjax._kernels.library import KernelInfo, kernel_info
 from pgmjax._kernels.reference.chain import Chain
 from pgmjax._kernels.reference.gaussian import condition
@@ -16,6 +16,8 @@ __all__ = [
     "gaussian_log_probs",
     "gaussian_moments",
     "kernel_info",
+    "look_up",
     "path_score",
     "prediction",
+    "tally",
 ]

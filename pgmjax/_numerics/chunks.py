@@ -7,6 +7,9 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, PyTree
 
+# A float32 sum drifts over more rows than this.
+MOST_ROWS_IN_A_SUM = 4096
+
 
 def stack_chunks(function: Callable[..., PyTree], *arrays: Array, size: int) -> PyTree:
     """`function` of each chunk of at most `size` rows. The last is filled with rows of zeros."""

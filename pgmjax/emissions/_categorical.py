@@ -3,13 +3,13 @@ from typing import Any, Self
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray
+from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray
 
+from pgmjax._kernels import look_up, tally
 from pgmjax._numerics.checks import is_traced, probabilities, whole_number
-from pgmjax._numerics.chunks import sum_chunks
 from pgmjax._parameters.constrained import Simplex
 from pgmjax._parameters.naming import replace
-from pgmjax.emissions._channels import ROWS_IN_A_CHUNK, Discrete, check_rank, one_observation
+from pgmjax.emissions._channels import Discrete, check_rank, one_observation
 
 
 class Categorical(Discrete):
@@ -40,16 +40,8 @@ class Categorical(Discrete):
 
     def statistics(self, x: Array, weights: Float[Array, "N K"]) -> Float[Array, "K *D symbols"]:
         """The weighted count of each symbol."""
-        rows, usable, _ = self._table_rows(x)
-        shape = self._probs.raw.shape
-        size = self._probs.raw[0].size
-
-        def count(rows: Array, usable: Array, weights: Array) -> Array:
-            table = jnp.zeros((size, shape[0]), weights.dtype)
-            return table.at[rows].add(weights[:, None] * usable[..., None])
-
-        counts = sum_chunks(count, rows, usable, weights, size=max(ROWS_IN_A_CHUNK, 4 * size))
-        return counts.T.reshape(shape)
+        raw = self._probs.raw
+        return tally(weights, self._table_rows(x)[0], raw.size // len(raw)).T.reshape(raw.shape)
 
     def update(self, statistics: Array, *, prior: Any = None, frozen: dict | None = None) -> Self:
         masks = {"": frozen["probs"]} if frozen else None
@@ -64,16 +56,16 @@ class Categorical(Discrete):
         noise = jax.random.uniform(key, raw.shape, raw.dtype, 0.1, 1)
         return replace(self, {"probs": Simplex.of((counts + weights.max()) * noise * (raw != 0))})
 
-    def _table_rows(self, x: Array) -> tuple[Int[Array, "N D"], Array, Array]:
+    def _table_rows(self, x: Array) -> tuple[Int[Array, "N D"], Bool[Array, " N"]]:
+        """Each symbol's place among those of all channels, or -1; and the impossible rows."""
         symbols, usable, impossible = self._channels(x)
         offsets = self._probs.raw.shape[-1] * jnp.arange(symbols.shape[1], dtype=jnp.int32)
-        return symbols.astype(jnp.int32) + offsets, usable, impossible
+        return jnp.where(usable, symbols.astype(jnp.int32) + offsets, -1), impossible
 
     def _log_probs(self, x: Array, inputs: Array | None = None) -> Float[Array, "N K"]:
-        rows, usable, impossible = self._table_rows(x)
+        rows, impossible = self._table_rows(x)
         table = self._probs.log_probs.reshape(len(self._probs.raw), -1).T
-        total = jnp.where(usable[..., None], table[rows], 0).sum(1)
-        return jnp.where(impossible[:, None], -jnp.inf, total)
+        return jnp.where(impossible[:, None], -jnp.inf, look_up(table, rows))
 
     @property
     def _event_shape(self) -> tuple[int, ...]:

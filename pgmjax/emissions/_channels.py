@@ -6,11 +6,9 @@ import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Bool, Float
 
 from pgmjax._numerics.checks import as_array
-from pgmjax._numerics.chunks import sum_chunks
+from pgmjax._numerics.chunks import MOST_ROWS_IN_A_SUM, sum_chunks
 from pgmjax._numerics.logspace import EXACT
 from pgmjax.emissions._emission import Emission
-
-ROWS_IN_A_CHUNK = 4096
 
 
 def weighted_sums(weights: Float[Array, "N K"], values: Array) -> Float[Array, "K D"]:
@@ -19,7 +17,7 @@ def weighted_sums(weights: Float[Array, "N K"], values: Array) -> Float[Array, "
     def total(weights: Array, values: Array) -> Array:
         return jnp.matmul(weights.T, values.astype(weights.dtype), precision=EXACT)
 
-    return sum_chunks(total, weights, values, size=ROWS_IN_A_CHUNK)
+    return sum_chunks(total, weights, values, size=MOST_ROWS_IN_A_SUM)
 
 
 def check_rank(array: Array, name: str, ranks: tuple[int, ...], shapes: str) -> None:

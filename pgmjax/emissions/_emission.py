@@ -3,6 +3,7 @@
 import abc
 import inspect
 from collections.abc import Callable
+from functools import lru_cache
 from typing import Any, ClassVar, Self
 
 import equinox as eqx
@@ -18,7 +19,14 @@ from pgmjax.emissions._clusters import random_memberships
 
 
 def accepts(function: Callable, keyword: str) -> bool:
-    return keyword in inspect.signature(function).parameters
+    own = getattr(function, "__func__", function)
+    names = _parameter_names if inspect.isfunction(own) else _parameter_names.__wrapped__
+    return keyword in names(own)
+
+
+@lru_cache(maxsize=256)
+def _parameter_names(function: Callable) -> frozenset[str]:
+    return frozenset(inspect.signature(function).parameters)
 
 
 def call(method: Callable, *args: Any, **options: Any) -> Any:

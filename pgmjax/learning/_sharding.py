@@ -51,6 +51,7 @@ def spans_processes(mesh: Mesh | None) -> bool:
 
 def spread(data: Dataset, mesh: Mesh, sequential: bool) -> Dataset:
     """The data on the devices. Across processes, each gives its own part."""
+    data = data._replace(bands=None)
     if spans_processes(mesh) and not is_traced(data.x):
         if is_traced(data):
             raise ValueError(

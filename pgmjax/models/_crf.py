@@ -1,6 +1,7 @@
 """Linear-chain conditional random fields."""
 
 from collections.abc import Callable
+from itertools import pairwise
 from typing import Any
 
 import equinox as eqx
@@ -16,7 +17,7 @@ from pgmjax._numerics.logspace import divide, finite_or_zero, safe_log, weighted
 from pgmjax._parameters.constrained import Scores
 from pgmjax.chain._api import BestPath, Posterior
 from pgmjax.emissions._emission import call
-from pgmjax.models._dataset import Batch, Dataset, one_sequence, sequences
+from pgmjax.models._dataset import Batch, Dataset, in_bands, one_sequence, sequences
 from pgmjax.models._protocol import Model
 
 Length = Int[ArrayLike, ""] | None
@@ -146,10 +147,29 @@ class ChainCRF(Model):
             raise ValueError("a ChainCRF is fitted to labels xs given inputs: pass inputs=")
         data = sequences(batch)
         self._check_labels(data.x, data.live(), "xs")
+        # The width of an array is the user's choice, which the encoder may rely on.
+        if merge and batch.lengths is None and (banded := in_bands(data)).bands:
+            return banded if self._encodes(banded.inputs, banded.bands[-1][1]) else data
         return data
 
+    def _encodes(self, inputs: Any, steps: int) -> bool:
+        """Whether the encoder takes so few steps: one may be built for the longest alone."""
+        shorter = jax.ShapeDtypeStruct((steps, *inputs.shape[2:]), inputs.dtype)
+        try:
+            jax.eval_shape(lambda x: self._chain(x, jnp.int32(steps)), shorter)
+        except (TypeError, ValueError):
+            return False
+        return True
+
     def _log_probs(self, data: Dataset) -> Float[Array, " N"]:
-        return jax.vmap(lambda *one: _log_prob(self, *one))(data.x, data.inputs, data.lengths)
+        each = jax.vmap(lambda *one: _log_prob(self, *one))
+        if data.bands is None:
+            return each(data.x, data.inputs, data.lengths)
+        inputs: Any = data.inputs
+        spans = zip(pairwise([0, *dict(data.bands)]), dict(data.bands).values(), strict=True)
+        return jnp.concatenate(
+            [each(data.x[a:b, :n], inputs[a:b, :n], data.sizes[a:b]) for (a, b), n in spans]
+        )
 
 
 @eqx.filter_jit

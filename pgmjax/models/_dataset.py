@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
@@ -30,6 +31,11 @@ class Batch:
                 raise ValueError(f"{model} takes no {name}")
 
 
+@jax.tree_util.register_static
+class Bands(tuple[tuple[int, int], ...]):
+    """Runs of examples, as the end of each and the steps past which it holds only padding."""
+
+
 class Dataset(NamedTuple):
     """Every array has the examples on its first axis. A packed example holds several sequences."""
 
@@ -41,6 +47,7 @@ class Dataset(NamedTuple):
     """How many observations each example holds."""
     states: Int[Array, "N *T"] | None = None
     starts: Bool[Array, "N T"] | None = None
+    bands: Bands | None = None
 
     def live(self) -> Bool[Array, "N T"]:
         xp: Any = jnp if is_traced(self.sizes) else np
@@ -140,6 +147,15 @@ def sequences(batch: Batch, *, rearrange: bool = False, pack: bool = False) -> D
     full = batch.lengths is None and not packs and (lengths == x.shape[1]).all()
     own = None if full else lengths
     return Dataset(x, arrays.get("inputs"), own, weights, lengths, arrays.get("states"), starts)
+
+
+def in_bands(data: Dataset) -> Dataset:
+    """The longest sequences first, if leaving out the padding of the short ones pays."""
+    order = np.argsort(-data.sizes, kind="stable")
+    bands = Bands(_packing.bands(np.asarray(data.sizes)[order].astype(int)))
+    if len(bands) == 1:
+        return data
+    return jax.tree.map(lambda x: x[order], data)._replace(bands=bands)
 
 
 def _lengths(lengths: Any, room: Int[np.ndarray, " N"]) -> Any:

@@ -1,6 +1,7 @@
 """Where each step of a list of sequences goes in a rectangular array."""
 
 import heapq
+from itertools import pairwise
 
 import numpy as np
 from jaxtyping import Bool, Int
@@ -11,6 +12,8 @@ Positions = Int[np.ndarray, "rows steps"]
 MIN_STEPS = 16
 # Packed chains are a little slower a step, so packing must save this much to be worth it.
 MIN_WASTE = 1.5
+MAX_BANDS = 3
+MIN_SAVED_STEPS = 10_000
 
 
 def _grain(size: int) -> int:
@@ -24,6 +27,21 @@ def rounded_up(steps: int) -> int:
 
 def pays(lengths: Counts) -> bool:
     return bool(len(lengths) * int(lengths.max()) > MIN_WASTE * max(lengths.sum(), 1))
+
+
+def bands(lengths: Counts) -> tuple[tuple[int, int], ...]:
+    """For lengths in falling order, a few runs of rows, as the end and the width of each.
+
+    Each run is a computation of its own to compile, so a cut must save much.
+    """
+    edges = [0, len(lengths)]
+    while len(edges) <= MAX_BANDS:
+        starts, ends = (np.repeat(own, np.diff(edges)) for own in (edges[:-1], edges[1:]))
+        savings = (lengths[starts] - np.maximum(lengths, 1)) * (ends - np.arange(len(lengths)))
+        if savings.max() < max(MIN_SAVED_STEPS, lengths[starts].sum() / 5):
+            break
+        edges = sorted([*edges, int(savings.argmax())])
+    return tuple((end, max(int(lengths[start]), 1)) for start, end in pairwise(edges))
 
 
 def padded(room: Counts, rounded: bool) -> Positions:

@@ -189,11 +189,14 @@ def test_a_sequence_gives_the_same_bits_alone_and_in_any_batch(states):
             assert_array_equal(found[name], together[name][i], name)
 
 
+@pytest.mark.parametrize("kind", ["dense", "identity"])
 @pytest.mark.parametrize("states", [3, 12, 40])
-def test_ties_go_the_same_way_on_every_path(states):
+def test_ties_go_the_same_way_on_every_path(states, kind):
+    """Threads share a sequence this long, and their pieces of an identity chain never join."""
     rng = np.random.default_rng(states)
-    shapes = [(states,), (states, states), (60, states)]
+    shapes = [(states,), (states, states), (3001, states)]
     chain = Chain(*(rng.integers(0, 2, shape).astype(np.float32) for shape in shapes), None)
+    chain.transition[np.isinf(random_transition(rng, kind, shapes[1]))] = -np.inf
     run = partial(chains.best_path, scan="auto")
     expected = on_path("reference", run)(chain)
     for native in on_each_instruction_set(run).values():

@@ -23,13 +23,13 @@ inline void prefer_large_pages([[maybe_unused]] void* start, [[maybe_unused]] st
 #endif
 }
 
-// An array that starts on a cache line, and whose entries start undefined.
+// An array that shares no cache line with another, and whose entries start undefined.
 template <class T>
 class Buffer {
  public:
   Buffer() = default;
   // The allocator's own alignment is several times slower, which short sequences feel.
-  explicit Buffer(Index size) : bytes_(new std::byte[size * sizeof(T) + kLine]), size_(size) {
+  explicit Buffer(Index size) : bytes_(new std::byte[size * sizeof(T) + 2 * kLine]), size_(size) {
     void* start = bytes_.get();
     std::size_t room = size * sizeof(T) + kLine;
     data_ = static_cast<T*>(std::align(kLine, size * sizeof(T), start, room));

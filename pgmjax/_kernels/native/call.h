@@ -76,5 +76,7 @@ void chain_curvature(const Call& call);
 void chain_viterbi(const Call& call);
 void gaussian_log_probs(const Call& call);
 void gaussian_moments(const Call& call);
+void symbol_look_up(const Call& call);
+void symbol_tally(const Call& call);
 
 }  // namespace pgmjax

@@ -32,6 +32,8 @@ void run(std::string_view name, const Call& call) {
       {"chain_viterbi", chain_viterbi},
       {"gaussian_log_probs", gaussian_log_probs},
       {"gaussian_moments", gaussian_moments},
+      {"symbol_look_up", symbol_look_up},
+      {"symbol_tally", symbol_tally},
   };
   const FlushSubnormals flush;
   if (call.examples() > 0) kernels.at(name)(call);

@@ -99,23 +99,23 @@ PGMJAX_INLINE Mask<V> first_lanes(int count) {
 }
 
 template <std::size_t... From, class V>
-PGMJAX_INLINE V shuffled(V x) {
+PGMJAX_INLINE V shuffled(V x, V y) {
 #ifdef __clang__
-  return __builtin_shufflevector(x, x, From...);
+  return __builtin_shufflevector(x, y, From...);
 #else
-  return __builtin_shuffle(x, Mask<V>{From...});
+  return __builtin_shuffle(x, y, Mask<V>{From...});
 #endif
 }
 
 template <int Distance, class V, std::size_t... I>
 PGMJAX_INLINE V swapped(V x, std::index_sequence<I...> /*unused*/) {
-  return shuffled<(I ^ Distance)...>(x);
+  return shuffled<(I ^ Distance)...>(x, x);
 }
 
 template <int Group, int From, class V, std::size_t... I>
 PGMJAX_INLINE V spread(V x, std::index_sequence<I...> /*unused*/) {
   constexpr int kPiece = 16 / sizeof(Lane<V>);
-  return shuffled<(Group < 0 ? I / kPiece * kPiece + From : Group * kPiece + I % kPiece)...>(x);
+  return shuffled<(Group < 0 ? I / kPiece * kPiece + From : Group * kPiece + I % kPiece)...>(x, x);
 }
 
 // One lane in all. Crossing 16-byte pieces is slow, so that step is shared by a piece's lanes.

@@ -7,13 +7,11 @@ from jax.scipy.linalg import solve_triangular
 from jaxtyping import Array, Bool, Float
 
 from pgmjax._numerics.branching import everywhere
-from pgmjax._numerics.chunks import map_chunks, sum_chunks
+from pgmjax._numerics.chunks import MOST_ROWS_IN_A_SUM, map_chunks, sum_chunks
 from pgmjax._numerics.logspace import EXACT, HALF_LOG_TWO_PI, share
 
 # Rows go a chunk at a time, since each makes an entry for every state and channel.
 ENTRIES_IN_A_CHUNK = 2**18
-# A float32 sum drifts over more rows than this.
-MOST_ROWS = 4096
 
 Rows = Float[Array, "N D"]
 ByChannel = Float[Array, "K D"]
@@ -89,7 +87,9 @@ def moments(
     With `means` and `covariances` the squares are matrices, and missing channels count with their
     distribution under those.
     """
-    size = min(max(ENTRIES_IN_A_CHUNK // weights.shape[1] // x.shape[1], 4 * x.shape[1]), MOST_ROWS)
+    # Each chunk may leave a matrix for each state, so it must have more rows than channels.
+    size = max(ENTRIES_IN_A_CHUNK // weights.shape[1] // x.shape[1], 4 * x.shape[1])
+    size = min(size, MOST_ROWS_IN_A_SUM)
 
     def totals(x: Rows, weights: Array) -> list[Array]:
         columns = (~jnp.isnan(x)).astype(x.dtype), jnp.where(jnp.isnan(x), 0, x)

@@ -30,7 +30,8 @@ def best_path(chain: Chain) -> Int[Array, " T"]:
     def step(best: Array, at: tuple[Array, Array | None]) -> tuple[Array, Array]:
         emission, matrix = at
         moves = best[:, None] + (chain.transition if matrix is None else matrix)
-        best = moves.max(0) - finite_or_zero(best.max()) + emission
+        best = moves.max(0) + emission
+        best -= finite_or_zero(best.max())
         return best, best
 
     first = chain.initial + chain.emissions[0]

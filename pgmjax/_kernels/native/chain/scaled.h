@@ -24,7 +24,9 @@ class ScaledSweep : public Sweep<S> {
 
   ScaledSweep(S shape, const Sequence<T>& sequence, Posterior<T>& posterior, bool reverse,
               MovesCache<S>& cache)
-      : Base(shape, sequence, posterior, reverse, cache), rows_((2 * chunk_ + 1) * stride(), V{}) {
+      : Base(shape, sequence, posterior, reverse, cache), rows_((2 * chunk_ + 1) * stride()) {
+    // The gaps between rows pass through the exponential.
+    std::fill_n(leaving(-1), stride() > shape.blocks() ? rows_.size() : stride(), V{});
     lanes(leaving(-1))[0] = 1;
   }
 
@@ -72,17 +74,24 @@ class ScaledSweep : public Sweep<S> {
     const Index stride = this->stride();
     T* out = posterior_->marginals + this->step(0) * shape.states;
     V* row = arriving(0);
+    // Reading a short row would wait for the write beside it, so those writes come afterwards.
+    std::array<V, S::kBlocks == 1 ? Base::kLongestChunk : 1> held;
     for (Index s = 0; s < count; ++s, row += stride) {
       T* own = out + s * next;
-      V sum{};
-      for (Index b = 0; b < shape.blocks(); ++b) sum += row[b] * shape.read(own, b, 0);
+      V sum = row[0] * shape.read(own, 0, 0);
+      for (Index b = 1; b < shape.blocks(); ++b) sum += row[b] * shape.read(own, b, 0);
       const V share = T{1} / sum_across(sum);
-      for (Index b = 0; b < shape.blocks(); ++b) {
+      for (Index b = shape.blocks() - 1; b >= 0; --b) {
         const V gain = shape.read(own, b, 0) * share;
-        shape.write(own, b, row[b] * gain);
+        if constexpr (S::kBlocks == 1) {
+          held[s] = row[b] * gain;
+        } else {
+          shape.write(own, b, row[b] * gain);
+        }
         row[b] = gain;
       }
     }
+    for (Index s = 0; S::kBlocks == 1 && s < count; ++s) shape.write(out + s * next, 0, held[s]);
     for (Index s = 0; s < (sequence_->starts != nullptr ? count : 1); ++s) {
       if (fresh_[s] || !this->reports(s)) std::fill_n(arriving(s), stride, V{});
     }

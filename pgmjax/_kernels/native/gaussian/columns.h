@@ -5,6 +5,38 @@
 
 namespace pgmjax::gaussian {
 
+// The rows of `from` become the columns of `to`, four by four where that fits.
+template <class T>
+void transpose(const T* from, Index from_stride, T* to, Index to_stride, Index rows, Index columns) {
+  constexpr Index kSide = sizeof(T) == 4 ? 4 : 0;
+  Index whole_rows = 0;
+  Index whole_columns = 0;
+  if constexpr (kSide > 0) {
+    using V = Vector<T, 16>;
+    whole_rows = rows / kSide * kSide;
+    whole_columns = columns / kSide * kSide;
+    for (Index r = 0; r < whole_rows; r += kSide) {
+      for (Index c = 0; c < whole_columns; c += kSide) {
+        const auto row = [&](Index i) { return load<V>(from + (r + i) * from_stride + c); };
+        const V low[2] = {shuffled<0, 4, 1, 5>(row(0), row(1)), shuffled<0, 4, 1, 5>(row(2), row(3))};
+        const V high[2] = {shuffled<2, 6, 3, 7>(row(0), row(1)), shuffled<2, 6, 3, 7>(row(2), row(3))};
+        T* out = to + c * to_stride + r;
+        store(out, shuffled<0, 1, 4, 5>(low[0], low[1]));
+        store(out + to_stride, shuffled<2, 3, 6, 7>(low[0], low[1]));
+        store(out + 2 * to_stride, shuffled<0, 1, 4, 5>(high[0], high[1]));
+        store(out + 3 * to_stride, shuffled<2, 3, 6, 7>(high[0], high[1]));
+      }
+    }
+  }
+  for (Index c = 0; c < whole_columns; ++c) {
+    for (Index r = whole_rows; r < rows; ++r) to[c * to_stride + r] = from[r * from_stride + c];
+  }
+  for (Index c = whole_columns; c < columns; ++c) {
+    PGMJAX_UNROLL_FOUR
+    for (Index r = 0; r < rows; ++r) to[c * to_stride + r] = from[r * from_stride + c];
+  }
+}
+
 template <class T, Index Rows>
 class Columns {
  public:
@@ -17,22 +49,12 @@ class Columns {
 
   // Rows past the last are zero.
   void read(const T* rows, Index count) {
-    const Index width = count_;
-    for (Index c = 0; c < width; ++c) {
-      T* column = lanes((*this)[c]);
-      PGMJAX_UNROLL_FOUR
-      for (Index r = 0; r < count; ++r) column[r] = rows[r * width + c];
-      std::fill(column + count, column + Rows, 0);
-    }
+    transpose(rows, count_, lanes((*this)[0]), kStride * kLanes<V>, count, count_);
+    for (Index c = 0; c < count_; ++c) std::fill(lanes((*this)[c]) + count, lanes((*this)[c]) + Rows, 0);
   }
 
   void write(T* rows, Index count) const {
-    const Index width = count_;
-    for (Index c = 0; c < width; ++c) {
-      const T* column = lanes((*this)[c]);
-      PGMJAX_UNROLL_FOUR
-      for (Index r = 0; r < count; ++r) rows[r * width + c] = column[r];
-    }
+    transpose(lanes((*this)[0]), kStride * kLanes<V>, rows, count_, count_, count);
   }
 
   [[nodiscard]] bool finite() const {

@@ -50,13 +50,13 @@ class Part {
     for (; first < last; first += kRows) {
       first_ = first;
       count_ = std::min(kRows, last - first);
-      vectors_ = ceil_div(count_, kLanes<V>);
+      vectors_ = ceil_div(count_, kChains * kLanes<V>) * kChains;
       x_.read(rows_ + first * channels_, count_);
       weights_.read(row_weights_ + first * states_, count_);
       const bool finite = x_.finite();
       for (Index k = 0; k < states_; ++k) {
         if (centres == nullptr) {
-          add_seen(k, sums);
+          finite ? add_totals(k, sums) : add_seen(k, sums);
         } else if (covariances_ == nullptr) {
           add_independent(k, centres, sums);
         } else {
@@ -67,62 +67,68 @@ class Part {
   }
 
  private:
+  static constexpr Index kChains = 4;
   static constexpr int kTileRows = 4;
   static constexpr int kTileColumns = 2;
 
   static PGMJAX_INLINE Mask<V> seen(V x) { return x <= kInfinity<T>; }
 
+  // The sum of `term` over the chunk's vectors, in several chains so that none waits.
+  template <class Term>
+  PGMJAX_INLINE double sum_of(const Term& term) const {
+    const Index vectors = vectors_;
+    V sums[kChains] = {};
+    for (Index v = 0; v < vectors; v += kChains) {
+      PGMJAX_UNROLL
+      for (Index c = 0; c < kChains; ++c) sums[c] += term(v + c);
+    }
+    return sum_across((sums[0] + sums[1]) + (sums[2] + sums[3]))[0];
+  }
+
+  void add_totals(Index k, Sums& sums) const {
+    const V* weights = weights_[k];
+    const double weight = sum_of([=](Index v) { return weights[v]; });
+    for (Index d = 0, i = k * channels_; d < channels_; ++d, ++i) {
+      sums.weights[i] += weight;
+      sums.values[i] += sum_of([=, x = x_[d]](Index v) { return weights[v] * x[v]; });
+    }
+  }
+
   void add_seen(Index k, Sums& sums) const {
     const V* weights = weights_[k];
-    for (Index d = 0; d < channels_; ++d) {
+    for (Index d = 0, i = k * channels_; d < channels_; ++d, ++i) {
       const V* x = x_[d];
-      V weight{};
-      V total{};
-      for (Index v = 0; v < vectors_; ++v) {
-        weight += seen(x[v]) ? weights[v] : V{};
-        total += seen(x[v]) ? weights[v] * x[v] : V{};
-      }
-      sums.weights[k * channels_ + d] += sum_across(weight)[0];
-      sums.values[k * channels_ + d] += sum_across(total)[0];
+      sums.weights[i] += sum_of([=](Index v) { return seen(x[v]) ? weights[v] : V{}; });
+      sums.values[i] += sum_of([=](Index v) { return seen(x[v]) ? weights[v] * x[v] : V{}; });
     }
   }
 
   void add_independent(Index k, const T* centres, Sums& sums) const {
     const V* weights = weights_[k];
     for (Index d = 0, i = k * channels_; d < channels_; ++d, ++i) {
-      const V* x = x_[d];
-      V total{};
-      V squares{};
-      for (Index v = 0; v < vectors_; ++v) {
-        const V gap = seen(x[v]) ? x[v] - centres[i] : V{};
-        total += weights[v] * gap;
-        squares += weights[v] * gap * gap;
-      }
-      sums.values[i] += sum_across(total)[0];
-      sums.squares[i] += sum_across(squares)[0];
+      const auto gap = [x = x_[d], centre = centres[i]](Index v) {
+        return seen(x[v]) ? x[v] - centre : V{};
+      };
+      sums.values[i] += sum_of([=](Index v) { return weights[v] * gap(v); });
+      sums.squares[i] += sum_of([=](Index v) { return weights[v] * gap(v) * gap(v); });
     }
   }
 
   void add_correlated(Index k, const T* centres, bool finite, Sums& sums) {
-    const Index vectors = vectors_;
     const V* weights = weights_[k];
     double* squares = &sums.squares[k * channels_ * channels_];
-    for (Index d = 0; d < channels_; ++d) {
-      const T centre = centres[k * channels_ + d];
-      const V* x = x_[d];
-      V* gaps = gaps_[d];
-      for (Index v = 0; v < vectors; ++v) gaps[v] = x[v] - centre;
+    for (Index d = 0; !finite && d < channels_; ++d) {
+      for (Index v = 0; v < vectors_; ++v) gaps_[d][v] = x_[d][v] - centres[k * channels_ + d];
     }
     if (!finite) guess_missing(k, centres + k * channels_, squares);
-    V weight{};
-    for (Index v = 0; v < vectors; ++v) weight += weights[v];
-    for (Index d = 0; d < channels_; ++d) {
-      const V* gaps = gaps_[d];
-      V* scaled = scaled_[d];
-      V total{};
-      for (Index v = 0; v < vectors; ++v) total += scaled[v] = weights[v] * gaps[v];
-      sums.weights[k * channels_ + d] += sum_across(weight)[0];
-      sums.values[k * channels_ + d] += sum_across(total)[0];
+    const double weight = sum_of([=](Index v) { return weights[v]; });
+    for (Index d = 0, i = k * channels_; d < channels_; ++d, ++i) {
+      const V* x = finite ? x_[d] : gaps_[d];
+      const T centre = finite ? centres[i] : 0;
+      sums.weights[i] += weight;
+      sums.values[i] += sum_of([=, gaps = gaps_[d], scaled = scaled_[d]](Index v) {
+        return scaled[v] = weights[v] * (gaps[v] = x[v] - centre);
+      });
     }
     for (Index i = 0; i < channels_; i += kTileRows) {
       for (Index j = 0; j < std::min(i + kTileRows, channels_); j += kTileColumns) {

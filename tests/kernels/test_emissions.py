@@ -1,11 +1,11 @@
-"""The native Gaussian kernels against their definitions."""
+"""The native kernels of emissions against their definitions."""
 
 import jax
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
-from pgmjax._kernels import gaussian_log_probs, gaussian_moments
+from pgmjax._kernels import gaussian_log_probs, gaussian_moments, look_up, tally
 from tests.kernels.paths import needs_native, on_each_instruction_set, on_path
 
 pytestmark = needs_native
@@ -59,3 +59,21 @@ def test_a_batch_shares_any_of_the_operands():
     run = jax.vmap(jax.vmap(gaussian_moments, (None, 0)), (0, None))
     expected = np.einsum("bnk,and->abkd", weights, x) / weights.sum(1)[..., None]
     assert_allclose(run(x, weights)[1], expected, atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("rows", "states", "channels"), [(1, 1, 1), (20_000, 2, 1), (50, 4, 3), (90, 21, 2)]
+)
+def test_symbols_out_of_range_pick_nothing(rows, states, channels, dtype):
+    rng = np.random.default_rng(rows)
+    table, weights = rng.random((7, states), dtype), rng.random((rows, states), dtype)
+    symbols = rng.choice([*range(-2, 9), 2**31 - 1, -(2**31)], (rows, channels)).astype(np.int32)
+    picked = (symbols[..., None] == np.arange(7)).sum(1)
+
+    def both(table, weights, symbols):
+        return look_up(table, symbols), tally(weights, symbols, 7)
+
+    for run in [on_path("reference", both), *on_each_instruction_set(both).values()]:
+        found = run(table, weights, symbols)
+        assert_allclose(found[0], picked @ table, 1e-6)
+        assert_allclose(found[1], picked.T @ weights, 1e-5)

@@ -1,11 +1,11 @@
-"""The kernels of Gaussian emissions. Their derivatives are those of the definitions."""
+"""The kernels of emissions. Their derivatives are those of the definitions."""
 
 import jax.numpy as jnp
 from jax import ShapeDtypeStruct as Type
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Int
 
 from pgmjax._kernels.primitive import Arrays, Kernel, Outputs
-from pgmjax._kernels.reference import gaussian
+from pgmjax._kernels.reference import gaussian, symbols
 
 
 def _moment_types(x: Type, weights: Type, *current: Type) -> Outputs:
@@ -19,6 +19,16 @@ _log_probs = Kernel(
     lambda x, means, *rest: [((x.shape[0], means.shape[0]), x.dtype)],
 )
 _moments = Kernel("gaussian_moments", gaussian.moments, _moment_types)
+_look_up = Kernel(
+    "symbol_look_up",
+    lambda *operands: [symbols.look_up(*operands)],
+    lambda table, picks: [((picks.shape[0], table.shape[1]), table.dtype)],
+)
+_tally = Kernel(
+    "symbol_tally",
+    lambda *operands, size: [symbols.tally(*operands, size)],
+    lambda weights, picks, size: [((size, weights.shape[1]), weights.dtype)],
+)
 
 
 def _in_one_precision(arrays: Arrays) -> Arrays:
@@ -36,3 +46,13 @@ def gaussian_moments(
 ) -> Arrays:
     """See `reference.gaussian.moments`."""
     return _moments(*_in_one_precision([x, weights, *current]))
+
+
+def look_up(table: Float[Array, "S K"], picks: Int[Array, "N D"]) -> Float[Array, "N K"]:
+    """See `reference.symbols.look_up`."""
+    return _look_up(*_in_one_precision([table]), picks.astype(jnp.int32))[0]
+
+
+def tally(weights: Float[Array, "N K"], picks: Int[Array, "N D"], size: int) -> Array:
+    """See `reference.symbols.tally`."""
+    return _tally(*_in_one_precision([weights]), picks.astype(jnp.int32), size=size)[0]
