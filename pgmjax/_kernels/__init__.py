@@ -1,18 +1,23 @@
 """The inner loops. Each is defined in JAX, under `reference`; `native` holds C++ for CPUs."""
 
-from pgmjax._kernels import chains
+from pgmjax._kernels import chains, direct
 from pgmjax._kernels.emissions import gaussian_log_probs, gaussian_moments, look_up, tally
 from pgmjax._kernels.library import KernelInfo, kernel_info
+from pgmjax._kernels.primitive import Arrays, Kernel, Outputs
 from pgmjax._kernels.reference.chain import Chain
 from pgmjax._kernels.reference.gaussian import condition
 from pgmjax._kernels.reference.paths import path_score
 from pgmjax._kernels.reference.sequential import prediction
 
 __all__ = [
+    "Arrays",
     "Chain",
+    "Kernel",
     "KernelInfo",
+    "Outputs",
     "chains",
     "condition",
+    "direct",
     "gaussian_log_probs",
     "gaussian_moments",
     "kernel_info",

@@ -3,10 +3,10 @@
 import ctypes
 import dataclasses
 import hashlib
-import importlib.util
 import os
 import warnings
 from functools import cache
+from importlib.util import find_spec
 from pathlib import Path
 
 import jax
@@ -125,7 +125,7 @@ def _file(name: str) -> Path | None:
 @cache
 def _folder() -> Path:
     """A package of its own, so that a checkout finds the library that was installed from it."""
-    spec = importlib.util.find_spec("_pgmjax_native")
+    spec = find_spec("_pgmjax_native")
     if spec is None or spec.origin is None:
         raise _UnusableError(f"it was installed with no working C++ compiler: {_REBUILD}")
     folder = Path(spec.origin).parent

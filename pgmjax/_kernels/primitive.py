@@ -1,7 +1,7 @@
 """A kernel: one primitive, defined in JAX, that a CPU may run as native code."""
 
 from collections.abc import Callable, Sequence
-from functools import cache, partial
+from functools import lru_cache, partial
 from typing import Any
 
 import jax
@@ -14,7 +14,7 @@ from jax.interpreters import ad, batching, mlir
 from jax.typing import ArrayLike, DTypeLike
 from jaxtyping import Array
 
-from pgmjax._kernels import library
+from pgmjax._kernels import direct, library
 
 Arrays = Sequence[Array]
 Outputs = Sequence[tuple[tuple[int, ...], DTypeLike]]
@@ -37,6 +37,7 @@ class Kernel:
             own transpose, as a Hessian is.
         accelerated: Replaces the definition off the CPU, and is told the number of `examples`.
         native: Whether the native code serves these options.
+        constants: From the options, more operands for the native code alone.
     """
 
     def __init__(
@@ -49,9 +50,11 @@ class Kernel:
         linear: int = 0,
         accelerated: Callable[..., Arrays] | None = None,
         native: Callable[..., bool] = lambda **options: True,
+        constants: Callable[..., Sequence[np.ndarray]] = lambda **options: (),
     ) -> None:
         self._name, self._definition, self._outputs = name, definition, outputs
         self._jvp, self._linear, self._accelerated, self._native = jvp, linear, accelerated, native
+        self._constants = constants
         self._primitive = primitive = Primitive(f"pgmjax_{name}")
         primitive.multiple_results = True
         primitive.def_impl(self._run)
@@ -69,8 +72,20 @@ class Kernel:
         return self._primitive.bind(*_varying_alike(operands), rank=rank, options=options)
 
     def _run(self, *operands: Array, rank: int, options: Options) -> Arrays:
-        with jax.disable_jit(False):
-            return _compiled(self._primitive, rank, options)(*operands)
+        """Outside any compiled program, the native code needs none of its own."""
+        named = dict(options)
+        if not (
+            direct.is_available() and self._native(**named) and all(map(direct.on_host, operands))
+        ):
+            with jax.disable_jit(False):
+                return _compiled(self._primitive, rank, options)(*operands)
+        inputs = [np.asarray(x, jax.typeof(x).dtype, order="C") for x in operands]
+        batch = _batch_shape(inputs, rank)
+        own = [jax.ShapeDtypeStruct(x.shape[rank:], x.dtype) for x in inputs] if rank else inputs
+        outputs = [np.empty(batch + shape, dtype) for shape, dtype in self._outputs(*own, **named)]
+        inputs += _shared(self._constants(**named), rank)
+        direct.run(self._name, _flags(options), rank, inputs, outputs)
+        return jax.device_put(outputs)
 
     def _defined(self, *operands: Array, rank: int, options: Options) -> Arrays:
         return _each(partial(self._definition, **dict(options)), rank, operands)
@@ -92,20 +107,28 @@ class Kernel:
     def _batch(
         self, operands: Arrays, axes: Sequence[int | None], *, rank: int, options: Options
     ) -> tuple[Arrays, list[int]]:
-        moved = [
-            jnp.expand_dims(x, 0) if axis is None else jnp.moveaxis(x, axis, 0)
-            for x, axis in zip(operands, axes, strict=True)
-        ]
-        results = self._bind(moved, rank + 1, options)
+        def leading(x: Any, axis: int | None) -> Any:
+            # NumPy moves a known array's axes without compiling anything.
+            x = np.asarray(x) if axis != 0 and direct.is_available() and direct.on_host(x) else x
+            if axis is None:
+                return x[None]
+            return x.transpose(axis, *(i for i in range(x.ndim) if i != axis)) if axis else x
+
+        results = self._bind(list(map(leading, operands, axes)), rank + 1, options)
         return results, [0] * len(results)
 
     def _differentiate(
         self, primals: Arrays, tangents: Sequence[Any], *, rank: int, options: Options
     ) -> tuple[Arrays, list[Any]]:
         moving = [i for i, dx in enumerate(tangents) if not isinstance(dx, ad.Zero)]
+        fixed = len(primals) - self._linear
         if not moving:
             values = self._bind(primals, rank, options)
             return values, [ad.Zero(jax.typeof(x).to_tangent_aval()) for x in values]
+        if moving[0] >= fixed:
+            vector = map(ad.instantiate_zeros, tangents[fixed:])
+            slopes = self._bind([*primals[:fixed], *vector], rank, options)
+            return self._bind(primals, rank, options), list(slopes)
 
         def rule(*arrays: Array) -> tuple[Arrays, list[Array]]:
             own, changes = arrays[: len(primals)], arrays[len(primals) :]
@@ -162,12 +185,23 @@ class Kernel:
         if portable or not self._native(**dict(options)) or (target := library.target()) is None:
             defined = partial(self._defined, rank=rank, options=options)
             return mlir.lower_fun(defined)(context, *operands)
-        flags = " ".join(name for name, value in options if value is True)
-        attributes = {"kernel": self._name, "batch_rank": np.int64(rank), "flags": flags}
-        return jax.ffi.ffi_lowering(target)(context, *operands, **attributes)
+        constants = _shared(self._constants(**dict(options)), rank)
+        context = context.replace(avals_in=[*context.avals_in, *map(jax.typeof, constants)])
+        attributes = {"kernel": self._name, "batch_rank": np.int64(rank), "flags": _flags(options)}
+        call = jax.ffi.ffi_lowering(target)
+        return call(context, *operands, *map(mlir.ir_constant, constants), **attributes)
 
 
-@cache
+def _flags(options: Options) -> str:
+    return " ".join(name for name, value in options if value is True)
+
+
+def _shared(arrays: Sequence[np.ndarray], rank: int) -> list[np.ndarray]:
+    return [x.reshape((1,) * rank + x.shape) for x in arrays]
+
+
+# A program that is forgotten here gives back its memory and its mappings.
+@lru_cache(maxsize=64)
 def _compiled(primitive: Primitive, rank: int, options: Options) -> Callable[..., Arrays]:
     return jax.jit(partial(primitive.bind, rank=rank, options=options))
 

@@ -89,6 +89,11 @@ class Variables(Mapping[Name, States]):
         return dict(zip(self._states, range(len(self)), strict=True))
 
     @cached_property
+    def _starts(self) -> list[int]:
+        """Where each variable's states start among those of all, and where the last end."""
+        return [0, *np.cumsum(self.sizes).tolist()]
+
+    @cached_property
     def _digest(self) -> bytes:
         return blake2b(ascii(self._states).encode(), digest_size=16).digest()
 

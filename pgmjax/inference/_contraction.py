@@ -1,16 +1,15 @@
-"""A question about a model, planned once on the host as a contraction of tables."""
+"""A question about a model, planned once on the host as a contraction of tables for JAX."""
 
 from functools import cached_property, lru_cache
 from itertools import pairwise
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from jaxtyping import Int
 
-from pgmjax.graphs._dag import reachable
-from pgmjax.graphs._names import listing
-from pgmjax.inference._ordering import HOPELESS_BITS, HopelessOrderError, cheap_order, check_order
+from pgmjax.inference._ordering import HopelessOrderError, cheap_order, check_order
 from pgmjax.inference._products import Products, and_downward, in_stages, padded, upward
+from pgmjax.inference._question import HOPELESS, Question
 from pgmjax.inference._schedule import (
     ENTRIES_IN_A_STEP,
     Geometry,
@@ -20,12 +19,6 @@ from pgmjax.inference._schedule import (
     grid,
 )
 from pgmjax.inference._tree import ProductTree, Scope
-from pgmjax.networks._layout import Layout
-
-ADVICE = (
-    "use an approximate method: `loopy_belief_propagation`, `mean_field`, or sampling "
-    "(Gibbs sampling or likelihood weighting)"
-)
 
 # The parts that the leaves come in.
 FACTORS, EVIDENCE, QUERY = range(3)
@@ -36,21 +29,6 @@ LEAF_INDICES = 3
 STEP_COPIES = 4
 # The buffer is addressed by 32-bit integers, and has some spare rows.
 MAX_BUFFER = 2**31 - 2**18
-
-
-class Question(NamedTuple):
-    """Everything that fixes a plan, hashed by value. Variables go by their positions."""
-
-    layout: Layout
-    directed: bool
-    goal: Literal["marginals", "joint", "maximum", "sample"]
-    # Eliminated last: the axes of the joint, or the variables to maximize if not all.
-    query: tuple[int, ...] | None = None
-    # Sure to be observed, and so cut out of the tables.
-    fixed: tuple[int, ...] = ()
-    # If given, the only variables with evidence: a directed model then sums only their ancestors.
-    informed: tuple[int, ...] | None = None
-    order: tuple[int, ...] | None = None
 
 
 class Footprint(NamedTuple):
@@ -76,10 +54,7 @@ class Contraction:
         layout, query = question.layout, question.query or ()
         flat = tuple(layout.scope_variables.tolist())
         scopes = [flat[a:b] for a, b in pairwise(layout.scope_starts.tolist())]
-        self.variables = list(range(len(layout.variables)))
-        if question.informed is not None and question.directed:
-            ancestors = reachable([*question.informed, *query], scopes.__getitem__)  # type: ignore
-            self.variables = sorted(map(int, ancestors))
+        self.variables = question.variables_in_use()
         self.factors = self.variables if question.directed else list(range(layout.num_factors))
         scopes = [scopes[f] for f in self.factors] + [(v,) for v in self.variables]
         self.part_starts = 0, len(self.factors), len(scopes)
@@ -110,9 +85,6 @@ class Contraction:
         if given is None:
             return cheap_order(sizes, scopes, set(query))
         free = {v for v in self.variables if sizes[v] > 1}
-        if missing := sorted(free.difference(given, query)):
-            names = self.question.layout.variables.names
-            raise ValueError(f"order leaves out {listing([names[v] for v in missing])}")
         return check_order(sizes, scopes, [v for v in (*given, *query) if v in free])
 
     def reaching(self, first_part: int) -> "Pass":
@@ -198,10 +170,7 @@ class Pass:
 
 def planned(question: Question) -> Contraction:
     if (contraction := _attempt(question)) is None:
-        raise MemoryError(
-            f"exact inference needs more than 2^{HOPELESS_BITS} table entries in every "
-            f"elimination order tried, which is past any memory budget; {ADVICE}"
-        )
+        raise MemoryError(HOPELESS)
     return contraction
 
 

@@ -3,11 +3,12 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float, Int
 
-from pgmjax._numerics.checks import as_array, float_type, is_traced, reject
+from pgmjax._numerics.checks import as_array, is_traced, reject
 from pgmjax._numerics.logspace import safe_log
 from pgmjax.graphs import Variables
 from pgmjax.graphs._names import Name
@@ -32,9 +33,7 @@ class Evidence(NamedTuple):
         owners = np.repeat(np.arange(len(sizes)), sizes)
         states = np.arange(len(owners)) - offsets(sizes)[owners]
         row = jnp.asarray(self.row)
-        lowest = 0 if row.dtype.kind == "u" else UNOBSERVED
-        row = row.astype(int)
-        valid, seen = (row >= lowest) & (row < sizes), row[owners]
+        valid, seen = (row >= UNOBSERVED) & (row < sizes), row[owners]
         weights = jnp.where((seen == UNOBSERVED) | (seen == states), 0, -jnp.inf)
         return jnp.where(valid[owners], weights, jnp.nan) + self.log_likelihoods
 
@@ -73,7 +72,7 @@ def _row(variables: Variables, evidence: Observations) -> Any:
             f"not {row.dtype} of shape {row.shape}; use `jax.vmap` for a batch"
         )
     if is_traced(row):
-        return row
+        return row if row.dtype == np.int32 else _narrowed(row)
     row = np.asarray(row)
     for i in np.flatnonzero((row < UNOBSERVED) | (row >= variables.sizes))[:1]:
         raise ValueError(
@@ -81,6 +80,13 @@ def _row(variables: Variables, evidence: Observations) -> Any:
             f"states, numbered from 0, and {UNOBSERVED} means unobserved"
         )
     return row.astype(np.int32)
+
+
+def _narrowed(row: Int[Array, " variables"]) -> Int[Array, " variables"]:
+    """In 32 bits, where a state that is out of range stays so."""
+    narrow = row.astype(jnp.int32)
+    kept = (narrow.astype(row.dtype) == row) & ((narrow < 0) == (row < 0))
+    return jnp.where(kept, narrow, UNOBSERVED - 1)
 
 
 def _check_state(name: Name, state: Any) -> None:
@@ -96,12 +102,12 @@ def _check_state(name: Name, state: Any) -> None:
 
 
 def _log_likelihoods(variables: Variables, likelihoods: Likelihoods) -> Any:
-    logs = np.zeros(variables.sizes.sum(), float_type())
+    starts = variables._starts
+    logs = np.zeros(starts[-1], jax.dtypes.canonicalize_dtype(float))
     if likelihoods is None:
         return logs
     if not isinstance(likelihoods, Mapping):
         raise TypeError(f"likelihoods must be a dictionary, not a {type(likelihoods).__name__}")
-    starts = offsets(variables.sizes)
     traced, places = [], []
     for name, value in likelihoods.items():
         i, label = variables.index(name), f"likelihoods[{name!r}]"

@@ -1,7 +1,7 @@
 """Exact inference in Bayesian networks and factor graphs."""
 
 from collections.abc import Sequence
-from functools import partial
+from typing import Any
 
 import equinox as eqx
 import jax
@@ -10,25 +10,26 @@ import numpy as np
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from pgmjax._display import Shown
+from pgmjax._kernels import direct
 from pgmjax._numerics.checks import is_traced, whole_number
 from pgmjax.graphs import Variables
 from pgmjax.graphs._names import Name, distinct_names
-from pgmjax.inference._contraction import FACTORS, QUERY, Question, planned
+from pgmjax.inference._contraction import planned
 from pgmjax.inference._evidence import (
     UNOBSERVED,
-    Evidence,
     Likelihoods,
     Observations,
     as_evidence,
     check_model,
 )
 from pgmjax.inference._forest import check_forest
-from pgmjax.inference._leaves import leaves, restored
+from pgmjax.inference._kernels import COUNTS, MARGINALS, MAXIMUM, SAMPLE
 from pgmjax.inference._marginals import FactorMarginals, Marginals
-from pgmjax.inference._plan import DEFAULT_BUDGET, pose, within_budget
-from pgmjax.inference._posterior import posterior
-from pgmjax.inference._traceback import as_rows, maximum, samples
+from pgmjax.inference._plan import DEFAULT_BUDGET, Options, pose, within_budget
+from pgmjax.inference._question import Goal, Question
 from pgmjax.networks._model import TableModel
+
+MIN_NOISE = 2**14
 
 
 class Beliefs(Shown):
@@ -81,13 +82,13 @@ def junction_tree(
     specialize: bool = False,
     memory_budget: float = DEFAULT_BUDGET,
 ) -> Beliefs:
-    """All marginals, all factor marginals and log Z, with one compilation for any evidence.
+    """All marginals, all factor marginals and log Z.
 
     `evidence` maps names to states, or is a row of state positions with -1 for unobserved.
     `likelihoods` maps names to a weight for each state. `order` replaces the search for an
-    elimination order. `specialize` cuts evidence by name out of the tables, which makes them
-    smaller but compiles once for each set of names. A plan that needs more than `memory_budget`
-    bytes raises `MemoryError`.
+    elimination order. Native kernels cut known evidence out of the tables. `specialize` has the
+    definitions in JAX do so too, for evidence by name, and compile once for each set of names.
+    A plan that needs more than `memory_budget` bytes raises `MemoryError`.
 
     Examples:
         >>> import pgmjax as pg
@@ -95,11 +96,10 @@ def junction_tree(
         >>> print(junction_tree(graph, {"b": 0}).marginals["a"].round(2))
         [0.25 0.75]
     """
-    known = as_evidence(model, evidence, likelihoods)
-    question = pose(
-        model, "marginals", None, evidence, likelihoods, order, memory_budget, specialize
-    )
-    return _beliefs(within_budget(question, memory_budget), model, known)
+    options = Options(evidence, likelihoods, order, memory_budget, specialize)
+    question, operands = _prepared(model, "marginals", None, options)
+    log_z, factors, each = MARGINALS(*operands, question=question, everything=True, undefined=True)
+    return Beliefs(log_z, Marginals(model.variables, each), FactorMarginals(model.layout, factors))
 
 
 def sum_product(
@@ -130,13 +130,14 @@ def variable_elimination(
     """The joint posterior of the variables in `query`, and log Z. An empty query gives log Z alone.
 
     Evidence by name is cut out of the tables, and a Bayesian network keeps only the ancestors of
-    the query and the evidence. Each set of names is therefore planned and compiled once.
-    The other arguments are those of `junction_tree`.
+    the query and the evidence. The other arguments are those of `junction_tree`.
     """
-    known = as_evidence(model, evidence, likelihoods)
-    query = distinct_names(query, "query")
-    question = pose(model, "joint", query, evidence, likelihoods, order, memory_budget)
-    return _joint(within_budget(question, memory_budget), model, known)
+    options = Options(evidence, likelihoods, order, memory_budget)
+    question, operands = _prepared(model, "joint", distinct_names(query, "query"), options)
+    log_z, *joint = MARGINALS(*operands, question=question, everything=False, undefined=True)
+    if not joint:
+        return JointPosterior(log_z, jnp.where(jnp.isfinite(log_z), jnp.ones_like(log_z), jnp.nan))
+    return JointPosterior(log_z, _reshaped(joint[0], question.joint_shape()))
 
 
 def most_probable(
@@ -153,11 +154,10 @@ def most_probable(
 
     The latter, marginal MAP, can cost far more. The other arguments are those of `junction_tree`.
     """
-    known = as_evidence(model, evidence, likelihoods)
-    question = pose(
-        model, "maximum", query, evidence, likelihoods, order, memory_budget, specialize
-    )
-    return _explanation(within_budget(question, memory_budget), model, known)
+    options = Options(evidence, likelihoods, order, memory_budget, specialize)
+    question, operands = _prepared(model, "maximum", query, options)
+    score, assignment = MAXIMUM(*operands, question=question)
+    return Explanation(model.variables, assignment, score)
 
 
 def sample_posterior(
@@ -175,57 +175,50 @@ def sample_posterior(
 
     Impossible evidence gives rows of -1. The other arguments are those of `junction_tree`.
     """
-    known = as_evidence(model, evidence, likelihoods)
     count = whole_number(num_samples, "num_samples", 0)
-    question = pose(model, "sample", None, evidence, likelihoods, order, memory_budget, specialize)
-    return _samples(within_budget(question, memory_budget), model, known, key, count)
+    options = Options(evidence, likelihoods, order, memory_budget, specialize)
+    question, operands = _prepared(model, "sample", None, options)
+    operands = [jax.lax.stop_gradient(x) if is_traced(x) else x for x in operands]
+    noise = _noise(key, count, sum(planned(question).tree.sizes), operands[0].dtype)
+    return SAMPLE(*operands, noise, question=question, count=count)[1]
 
 
-@partial(jax.jit, static_argnums=0)
-def expectations(
-    question: Question, model: TableModel, evidence: Evidence
-) -> tuple[Float[Array, ""], Float[Array, " entries"], Float[Array, " states"]]:
-    """Log Z, and the flat marginals of the factors and of the variables: zeros if impossible."""
-    contraction = planned(question)
-    log_z, marginals = posterior(contraction, FACTORS, leaves(contraction, model, evidence))
-    factors, variables = restored(contraction, evidence, marginals)
-    return log_z, factors, variables
+def expected_counts(
+    model: TableModel, rows: Int[Array, "N variables"], weights: Float[Array, " N"]
+) -> tuple[Float[Array, " N"], Float[Array, " entries"]]:
+    """Each row's log Z, and how often the weighted rows are expected to use each entry."""
+    question, (entries, _, likelihoods) = _prepared(model, "marginals", None, Options())
+    given = rows.astype(jnp.int32), likelihoods, weights.astype(entries.dtype)
+    log_zs, counts = COUNTS(entries, *given, question=question)
+    return log_zs, counts
 
 
-@partial(jax.jit, static_argnums=0)
-def _beliefs(question: Question, model: TableModel, evidence: Evidence) -> Beliefs:
-    log_z, factors, variables = expectations(question, model, evidence)
-    return Beliefs(
-        log_z,
-        Marginals(model.variables, _if_possible(log_z, variables)),
-        FactorMarginals(model.layout, _if_possible(log_z, factors)),
-    )
+def _prepared(
+    model: TableModel, goal: Goal, query: Sequence[Name] | None, options: Options
+) -> tuple[Question, list[Any]]:
+    """The question, and the kernels' operands: in NumPy as far as possible, which compiles none."""
+    known = as_evidence(model, options.evidence, options.likelihoods)
+    question = within_budget(pose(model, goal, query, known, options), options.budget)
+    on_host = jax.default_backend() == "cpu" and all(map(direct.on_host, jax.tree.leaves(model)))
+    entries = model._host_log_entries() if on_host else model.log_entries()
+    likelihoods: Any = known.log_likelihoods
+    if entries.dtype != likelihoods.dtype:
+        dtype = jnp.result_type(entries, likelihoods)
+        entries, likelihoods = entries.astype(dtype), likelihoods.astype(dtype)
+    return question, [entries, known.row, likelihoods]
 
 
-@partial(jax.jit, static_argnums=0)
-def _joint(question: Question, model: TableModel, evidence: Evidence) -> JointPosterior:
-    contraction = planned(question)
-    log_z, marginals = posterior(contraction, QUERY, leaves(contraction, model, evidence))
-    shape = tuple(contraction.sizes[list(question.query or ())])
-    joint = marginals[0].reshape(shape) if shape else jnp.where(jnp.isnan(log_z), log_z, 1)
-    return JointPosterior(log_z, _if_possible(log_z, joint))
+def _noise(key: PRNGKeyArray, count: int, width: int, dtype: Any) -> Float[Array, " numbers"]:
+    """Gumbel noise that starts with that of the shape [count, width]."""
+    if jax.config.jax_threefry_partitionable and str(jax.random.key_impl(key)) == "threefry2x32":
+        # Each number then depends only on its place, so a few sizes serve every question.
+        grain = max(1 << max((count * width).bit_length() - 2, 0), MIN_NOISE)
+        return jax.random.gumbel(key, (-(-count * width // grain) * grain,), dtype)
+    return jax.random.gumbel(key, (count, width), dtype).ravel()
 
 
-@partial(jax.jit, static_argnums=0)
-def _explanation(question: Question, model: TableModel, evidence: Evidence) -> Explanation:
-    contraction = planned(question)
-    score, states = maximum(contraction, leaves(contraction, model, evidence))
-    return Explanation(model.variables, as_rows(contraction, evidence, score, states), score)
-
-
-@partial(jax.jit, static_argnums=(0, 4))
-def _samples(
-    question: Question, model: TableModel, evidence: Evidence, key: PRNGKeyArray, count: int
-) -> Int[Array, "samples variables"]:
-    contraction = planned(question)
-    log_z, states = samples(contraction, leaves(contraction, model, evidence), key, count)
-    return as_rows(contraction, evidence, log_z, states)
-
-
-def _if_possible(log_z: Array, probabilities: Array) -> Array:
-    return jnp.where(log_z == -jnp.inf, jnp.nan, probabilities)
+def _reshaped(x: Array, shape: tuple[int, ...]) -> Array:
+    """Reshaping a JAX array compiles once for each shape."""
+    if x.shape == shape or not direct.on_host(x):
+        return x.reshape(shape)
+    return jax.device_put(np.asarray(x).reshape(shape))

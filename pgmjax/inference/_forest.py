@@ -10,21 +10,28 @@ from pgmjax.networks._layout import Layout
 @lru_cache(maxsize=32)
 def check_forest(layout: Layout) -> None:
     """A factor whose scope lies within another's counts as part of that one."""
-    import networkx as nx
-
     flat = layout.scope_variables.tolist()
     scopes = [flat[a:b] for a, b in pairwise(layout.scope_starts.tolist()) if b - a > 1]
-    components = nx.utils.UnionFind()
+    # Union-find on a plain list: NetworkX's takes longer than the inference.
+    leaders = list(range(len(layout.variables)))
+
+    def root_of(v: int) -> int:
+        while leaders[v] != v:
+            leaders[v] = v = leaders[leaders[v]]
+        return v
+
     accepted: dict[int, list[list[int]]] = {}
     for scope in sorted(scopes, key=len, reverse=True):
-        roots = [components[v] for v in scope]
+        roots = list(map(root_of, scope))
         if len(set(roots)) == len(scope):
-            components.union(*roots)
-            for v in scope:
+            for v, root in zip(scope, roots, strict=True):
+                leaders[root] = roots[0]
                 accepted.setdefault(v, []).append(scope)
             continue
         rivals = min((accepted.get(v, []) for v in scope), key=len)
         if not any(set(scope).issubset(other) for other in rivals):
+            import networkx as nx
+
             ends = [
                 v
                 for v, root in zip(scope, roots, strict=True)

@@ -14,24 +14,27 @@ from pgmjax.inference._products import MAX_TERMS
 from pgmjax.inference._schedule import grid, runs
 from pgmjax.inference._sweeps import IN_BOUNDS, take
 from pgmjax.networks._layout import Layout, offsets
-from pgmjax.networks._model import TableModel
 
 # The factors, the evidence, and perhaps the query. Kept apart, so that a batch shares the factors.
 Parts = tuple[Float[Array, " entries"], ...]
 
 
-def leaves(contraction: Contraction, model: TableModel, evidence: Evidence) -> Parts:
+def leaves(
+    contraction: Contraction, entries: Float[Array, " entries"], evidence: Evidence
+) -> Parts:
     """The logarithms of the leaves."""
-    whole = model.log_entries(), evidence.log_weights(model.variables)
-    dtype = jnp.result_type(*whole)
-    parts = [
-        (logs if at is None else logs[at]).astype(dtype)
-        for logs, at in zip(whole, _positions(contraction, evidence), strict=True)
-    ]
+    whole = entries, evidence.log_weights(contraction.question.layout.variables)
+    parts, dtype = list(gathered(contraction, evidence, whole)), entries.dtype
     if contraction.question.goal == "joint" and (query := contraction.question.query):
         parts.append(jnp.zeros(math.prod(contraction.sizes[list(query)]), dtype))
     # Under `shard_map`, derivatives need all parts to vary across the same devices.
     return tuple(part + sum(jnp.zeros_like(x, shape=()) for x in parts) for part in parts)
+
+
+def gathered(contraction: Contraction, evidence: Evidence, whole: Sequence[Array]) -> Parts:
+    """Of arrays over all factors and all states, the entries that the leaves use."""
+    positions = _positions(contraction, evidence)
+    return tuple(x if at is None else x[at] for x, at in zip(whole, positions, strict=True))
 
 
 def restored(contraction: Contraction, evidence: Evidence, marginals: Parts) -> Parts:

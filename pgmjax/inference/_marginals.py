@@ -1,8 +1,6 @@
 """Many small tables in one array, since a thousand arrays cost more to return than to compute."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from functools import cached_property, lru_cache
-from itertools import pairwise
 from operator import index
 from typing import Any
 
@@ -14,7 +12,7 @@ from jaxtyping import Array, Float
 from pgmjax._display import Shown
 from pgmjax.graphs import Variables
 from pgmjax.graphs._names import Name
-from pgmjax.networks._layout import Layout, offsets
+from pgmjax.networks._layout import Layout
 
 
 class Marginals(Shown, Mapping[Name, Array]):  # type: ignore[misc]
@@ -27,10 +25,11 @@ class Marginals(Shown, Mapping[Name, Array]):  # type: ignore[misc]
     flat: Float[Array, "*batch states"]
 
     def __getitem__(self, name: Name) -> Float[Array, "*batch states"]:
-        flat, places = self._lookup
-        if type(name) not in (str, int) or name not in places:
-            name = self.variables.names[self.variables.index(name)]
-        return flat[places[name]]
+        variables = self.variables
+        i = variables._positions.get(name) if type(name) in (str, int) else None
+        i = variables.index(name) if i is None else i
+        starts = variables._starts
+        return _readable(self.flat)[..., starts[i] : starts[i + 1]]
 
     def __contains__(self, name: object) -> bool:
         return name in self.variables
@@ -40,10 +39,6 @@ class Marginals(Shown, Mapping[Name, Array]):  # type: ignore[misc]
 
     def __len__(self) -> int:
         return len(self.variables)
-
-    @cached_property
-    def _lookup(self) -> tuple[Any, dict[Name, Any]]:
-        return _readable(self.flat), _places(self.variables)
 
 
 class FactorMarginals(eqx.Module, Sequence[Array]):
@@ -65,12 +60,6 @@ class FactorMarginals(eqx.Module, Sequence[Array]):
 
     def __len__(self) -> int:
         return self.layout.num_factors
-
-
-@lru_cache(maxsize=32)
-def _places(variables: Variables) -> dict[Name, Any]:
-    bounds = pairwise(offsets(variables.sizes).tolist())
-    return {name: np.s_[..., a:b] for name, (a, b) in zip(variables, bounds, strict=True)}
 
 
 def _readable(flat: Any) -> Any:

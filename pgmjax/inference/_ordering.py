@@ -1,4 +1,7 @@
-"""The search for a cheap elimination order."""
+"""The definition's search for a cheap elimination order.
+
+`sample_posterior`'s draws for a key depend on the order found here, so it must not change.
+"""
 
 import heapq
 import math
@@ -6,10 +9,9 @@ import random
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from itertools import count
 
-Neighbours = dict[int, set[int]]
+from pgmjax.inference._question import HOPELESS_BITS
 
-# No machine holds a table this large, so the search gives up on an order that needs one.
-HOPELESS_BITS = 64
+Neighbours = dict[int, set[int]]
 
 # The search spends about as long as a hundred queries would, and at most a few seconds. Its
 # effort is counted in set operations, so that the same model always gets the same order.

@@ -1,7 +1,7 @@
-"""Log Z and the marginals of the leaves, by a scaled or a log-space pass; and their derivatives."""
+"""Log Z and the marginals of the leaves, by a scaled or a log-space pass."""
 
 import math
-from functools import partial, reduce
+from functools import partial
 from itertools import accumulate
 
 import jax
@@ -10,6 +10,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float
 
+from pgmjax._numerics.implicit import with_derivatives_of
 from pgmjax._numerics.logspace import finite_or_zero
 from pgmjax.inference._contraction import Contraction, Pass
 from pgmjax.inference._lanes import in_lanes, joined
@@ -19,11 +20,10 @@ from pgmjax.inference._sweeps import Buffer, Leaves, log_sweep, read, scaled_swe
 Lanes = Float[Array, " lanes"]
 
 
-@partial(jax.custom_jvp, nondiff_argnums=(0, 1))
 def posterior(contraction: Contraction, first_part: int, logs: Parts) -> tuple[Array, Parts]:
     """Log Z, and the marginals of the leaves in `logs[first_part:]`.
 
-    If log Z is -inf, the marginals and all derivatives are zero.
+    If log Z is -inf, the marginals are zero.
     """
     run = contraction.reaching(first_part)
 
@@ -38,52 +38,28 @@ def posterior(contraction: Contraction, first_part: int, logs: Parts) -> tuple[A
     return in_lanes(kernel, run.entries, logs)
 
 
-@posterior.defjvp
-def _posterior_jvp(
-    contraction: Contraction, first_part: int, primals: tuple[Parts], tangents: tuple[Parts]
-) -> tuple[tuple[Array, Parts], tuple[Array, Parts]]:
-    """The gradient of log Z is the marginals, and their Jacobian is its Hessian."""
-    (logs,), (changes,) = primals, tangents
-    log_z, marginals = posterior(contraction, 0, logs)
-    # The tangent of a logarithm at zero may be infinite or NaN.
-    changes = tuple(jnp.where(x == -jnp.inf, 0, dx) for x, dx in zip(logs, changes, strict=True))
-    slope = reduce(jnp.add, (jnp.sum(p * dx) for p, dx in zip(marginals, changes, strict=True)))
-    if first_part >= len(logs):
-        return (log_z, ()), (slope, ())
-    moves = _hessian_times(contraction.reaching(0), logs, marginals, changes)
-    return (log_z, marginals[first_part:]), (slope, moves[first_part:])
+def hessian_times(contraction: Contraction, logs: Parts, vector: Parts) -> tuple[Array, Parts]:
+    """Log Z, and its Hessian in the leaves times a vector."""
+    run = contraction.reaching(0)
+    tables = Segments(run.schedule.leaf_starts)
 
+    def kernel(arrays: tuple[Leaves, Leaves]) -> tuple[Lanes, Leaves]:
+        leaves, changes = jnp.broadcast_arrays(*arrays)
+        # The tangent of a logarithm at zero may be infinite or NaN.
+        changes = jnp.where(leaves == -jnp.inf, 0, changes)
+        log_z, weights = _logs(run, (leaves,))
+        # A constant added to a leaf changes nothing, and taking the means off keeps the sums small.
+        changes -= tables.spread(tables.sum(_marginals(run, log_z, weights) * changes))
+        moved = jax.jvp(lambda x: _marginals(run, *_logs(run, (x,))), (leaves,), (changes,))[1]
+        return log_z, moved
 
-def _hessian_times(run: Pass, logs: Parts, marginals: Parts, vector: Parts) -> Parts:
-    """The Hessian H of log Z times a vector, with a transpose that is the same forward pass.
+    def alone(arrays: tuple[Array, Array]) -> tuple[Array, Array]:
+        log_z, moved = kernel((arrays[0][:, None], arrays[1][:, None]))
+        return log_z[0], moved[:, 0]
 
-    Transposing the loop itself would copy the whole buffer at every step. JAX takes a transpose by
-    hand only for a linear solve, so this solves [[I, 0], [-H, I]] [u, y] = [vector, 0].
-    """
-
-    def times(leaves: Leaves, changes: Leaves) -> Leaves:
-        return jax.jvp(lambda x: _marginals(run, *_logs(run, (x,))), (leaves,), (changes,))[1]
-
-    def kernel(arrays: tuple[Leaves, Leaves, Leaves]) -> Leaves:
-        leaves, probabilities, changes = jnp.broadcast_arrays(*arrays)
-        # H ignores a constant added to a leaf, and taking the means off keeps the sums small.
-        tables = Segments(run.schedule.leaf_starts)
-        return times(leaves, changes - tables.spread(tables.sum(probabilities * changes)))
-
-    leaves, probabilities, changes = (
-        joined([part[:, None] for part in parts])[:, 0] for parts in (logs, marginals, vector)
-    )
-
-    def solved(u: Array) -> Array:
-        return in_lanes(kernel, 2 * run.entries, lax.stop_gradient((leaves, probabilities, u)))
-
-    _, product = lax.custom_linear_solve(
-        lambda x: (x[0], x[1] - times(leaves[:, None], x[0][:, None])[:, 0]),
-        (changes, 0 * changes),
-        solve=lambda _, b: (b[0], b[1] + solved(b[0])),
-        transpose_solve=lambda _, b: (b[0] + solved(b[1]), b[1]),
-    )
-    return _split(product, logs)
+    arrays = tuple(joined([part[:, None] for part in parts])[:, 0] for parts in (logs, vector))
+    log_z, moved = with_derivatives_of(partial(in_lanes, kernel, 2 * run.entries), alone)(arrays)
+    return log_z, _split(moved, logs)
 
 
 def centred_sweep(run: Pass, logs: Parts, first_max_level: float) -> tuple[Lanes, Leaves, Buffer]:

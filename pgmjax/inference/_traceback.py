@@ -1,6 +1,5 @@
 """The best assignment, or random ones: a pass up the tree, then a choice for each variable."""
 
-from functools import partial
 from typing import Any
 
 import jax
@@ -9,48 +8,20 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, Int
 
-from pgmjax.inference._contraction import QUERY, Contraction
+from pgmjax.inference._contraction import Contraction
 from pgmjax.inference._evidence import UNOBSERVED, Evidence
 from pgmjax.inference._lanes import in_lanes
 from pgmjax.inference._leaves import Parts
-from pgmjax.inference._posterior import centred_sweep, posterior
+from pgmjax.inference._posterior import centred_sweep
 from pgmjax.inference._products import padded
-from pgmjax.inference._schedule import runs
 from pgmjax.networks._layout import offsets
 
 
-@partial(jax.custom_jvp, nondiff_argnums=(0,))
 def maximum(contraction: Contraction, logs: Parts) -> tuple[Array, Int[Array, " free"]]:
     """The best score, and its states in the order of elimination. Summed variables get -1."""
     noise = jnp.zeros((1, sum(contraction.tree.sizes)), logs[0].dtype)
-    score, states = _choose(contraction, logs, noise, contraction.first_maximized)
+    score, states = choose(contraction, logs, noise, contraction.first_maximized)
     return score, states[0]
-
-
-@maximum.defjvp
-def _maximum_jvp(
-    contraction: Contraction, primals: tuple[Parts], tangents: tuple[Parts]
-) -> tuple[tuple[Array, Array], tuple[Array, Any]]:
-    """Nearby, the score is log Z with the best states observed."""
-    score, states = maximum(contraction, *primals)
-    variables = contraction.variables
-    owners, candidates = runs(contraction.sizes[variables])
-    chosen = _by_variable(contraction, states, UNOBSERVED)[np.array(variables, int)[owners]]
-    ruled_out = (chosen != UNOBSERVED) & (chosen != candidates)
-
-    def clamped(logs: Parts) -> Array:
-        return posterior(contraction, QUERY, (logs[0], jnp.where(ruled_out, -jnp.inf, logs[1])))[0]
-
-    slope = jax.jvp(clamped, primals, tangents)[1]
-    return (score, states), (slope, np.zeros(states.shape, jax.dtypes.float0))
-
-
-def samples(
-    contraction: Contraction, logs: Parts, key: Array, count: int
-) -> tuple[Array, Int[Array, "count free"]]:
-    """Log Z, and draws of the states in the order of elimination."""
-    noise = jax.random.gumbel(key, (count, sum(contraction.tree.sizes)), logs[0].dtype)
-    return _choose(contraction, lax.stop_gradient(logs), noise, 0)
 
 
 def as_rows(
@@ -60,16 +31,16 @@ def as_rows(
     question, row = contraction.question, jnp.asarray(evidence.row, jnp.int32)
     every = np.arange(len(row))
     asked = np.isin(every, every if question.query is None else question.query)
-    rows = jnp.where(asked, _by_variable(contraction, states, 0), UNOBSERVED)
+    rows = jnp.where(asked, _by_variable(contraction, states), UNOBSERVED)
     return jnp.where(jnp.isfinite(score), jnp.where(row == UNOBSERVED, rows, row), UNOBSERVED)
 
 
-def _by_variable(contraction: Contraction, states: Array, fill: int) -> Array:
-    rows = jnp.full((*states.shape[:-1], len(contraction.sizes)), fill, jnp.int32)
+def _by_variable(contraction: Contraction, states: Array) -> Array:
+    rows = jnp.zeros((*states.shape[:-1], len(contraction.sizes)), jnp.int32)
     return rows.at[..., np.array(contraction.order, int)].set(states)
 
 
-def _choose(
+def choose(
     contraction: Contraction, logs: Parts, noise: Float[Array, "count states"], first: int
 ) -> tuple[Array, Int[Array, "count free"]]:
     """Give the variables from `first` on, last first, the state whose score plus noise is best."""

@@ -16,6 +16,7 @@ from pgmjax._numerics.logspace import weighted
 from pgmjax._parameters.constrained import Simplex
 from pgmjax._parameters.priors import Dirichlet, check_mode, expect
 from pgmjax.inference import elimination_plan, junction_tree
+from pgmjax.inference._exact import expected_counts
 from pgmjax.learning._entry_counts import count_entries
 from pgmjax.models._dataset import Batch, Dataset
 from pgmjax.models._protocol import Expectation, LatentModel
@@ -116,13 +117,9 @@ class NetworkRows(LatentModel):
 
     def _expectation(self, data: Dataset) -> Expectation:
         if data.x.dtype.kind == "f":
-            log_probs, shares = self._log_probs(data), data.x
+            log_probs, counts = self._log_probs(data), jnp.sum(data.weights[:, None] * data.x, 0)
         else:
-            network = self.network
-            beliefs = jax.vmap(lambda row: junction_tree(network, row))(data.x)
-            log_probs = beliefs.log_z
-            shares = jnp.where(log_probs[:, None] == -jnp.inf, 0, beliefs.factor_marginals.flat)
-        counts = jnp.sum(data.weights[:, None] * shares, 0)
+            log_probs, counts = expected_counts(self.network, data.x, data.weights)
         return Expectation(log_probs, grouped(self.layout, counts))
 
     def _examples_at_a_time(self, data: Dataset) -> int:

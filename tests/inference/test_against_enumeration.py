@@ -109,7 +109,7 @@ def test_evidence_by_name_is_cut_out_to_fit_the_budget(seed):
     options = {"likelihoods": soft, "memory_budget": pg.elimination_plan(case.model).memory - 1}
     check_beliefs(pg.junction_tree(case.model, by_name(row), **options), case, weights)
     with pytest.raises(MemoryError):
-        pg.junction_tree(case.model, row, **options)
+        jax.jit(lambda row: pg.junction_tree(case.model, row, **options))(row)
 
     options["memory_budget"] = pg.elimination_plan(case.model, maximize=True).memory - 1
     best = pg.most_probable(case.model, by_name(row), **options)

@@ -9,6 +9,7 @@ import pytest
 
 import pgmjax as pg
 from pgmjax.inference._ordering import _Elimination
+from tests.kernels.paths import using
 
 
 def binary_field(graph):
@@ -69,9 +70,13 @@ def test_scores_stay_equal_to_their_definitions(weighted):
 def test_the_budget_is_a_sharp_limit_close_to_what_xla_allocates(dtype):
     grid = binary_field(nx.grid_2d_graph(13, 13))
     memory = pg.elimination_plan(grid).memory
-    with pytest.raises(MemoryError, match=r"needs [\d.]+ MiB \(width 1.*raise `memory_budget`"):
+    with pytest.raises(MemoryError, match=r"needs [\d.]+ [KM]iB \(width 1.*raise `memory_budget`"):
         pg.junction_tree(grid, memory_budget=memory - 1)
-    compiled = jax.jit(lambda m: pg.junction_tree(m, memory_budget=memory)).lower(grid).compile()
+    assert np.isfinite(pg.junction_tree(grid, memory_budget=memory).log_z)
+    with using("reference"):
+        memory = pg.elimination_plan(grid).memory
+        run = jax.jit(lambda m: pg.junction_tree(m, memory_budget=memory))
+        compiled = run.lower(grid).compile()
     assert 0.5 * memory < compiled.memory_analysis().temp_size_in_bytes < 1.05 * memory
 
 

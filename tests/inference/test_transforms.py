@@ -112,7 +112,8 @@ def test_the_gradient_of_log_z_runs_no_more_loops_than_its_value():
     model = random_case(3).model
 
     def loops(f):
-        return jax.jit(f).lower(model).as_text().count("stablehlo.while")
+        program = jax.jit(f).lower(model).as_text()
+        return program.count("stablehlo.while") + program.count("custom_call @pgmjax")
 
     assert loops(jax.grad(lambda m: pg.junction_tree(m).log_z)) == 1
 

@@ -76,6 +76,11 @@ void chain_curvature(const Call& call);
 void chain_viterbi(const Call& call);
 void gaussian_log_probs(const Call& call);
 void gaussian_moments(const Call& call);
+void network_marginals(const Call& call);
+void network_curvature(const Call& call);
+void network_counts(const Call& call);
+void network_maximum(const Call& call);
+void network_sample(const Call& call);
 void symbol_look_up(const Call& call);
 void symbol_tally(const Call& call);
 

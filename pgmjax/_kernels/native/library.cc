@@ -1,11 +1,14 @@
-// What the shared library exports: one handler for XLA, and what the processor supports.
+// What the shared library exports: the kernels, for XLA and for a direct call; the planner; and what
+// the processor supports.
 #include <exception>
 #include <map>
 #include <new>
 #include <string>
+#include <thread>
 
 #include "buffer.h"
 #include "call.h"
+#include "plan/planner.h"
 #include "xla/ffi/api/ffi.h"
 
 #ifdef _WIN32
@@ -32,6 +35,11 @@ void run(std::string_view name, const Call& call) {
       {"chain_viterbi", chain_viterbi},
       {"gaussian_log_probs", gaussian_log_probs},
       {"gaussian_moments", gaussian_moments},
+      {"network_marginals", network_marginals},
+      {"network_curvature", network_curvature},
+      {"network_counts", network_counts},
+      {"network_maximum", network_maximum},
+      {"network_sample", network_sample},
       {"symbol_look_up", symbol_look_up},
       {"symbol_tally", symbol_tally},
   };
@@ -93,6 +101,52 @@ PGMJAX_EXPORT XLA_FFI_Error* pgmjax_handler(XLA_FFI_CallFrame* frame) {
                                    .To(pgmjax::handle)
                                    .release();
   return handler->Call(frame);
+}
+
+// Runs a kernel with no XLA, and so with threads of its own. `words` holds the most threads, the
+// batch's rank, whether floats have 64 bits and the numbers of inputs and outputs; and then each
+// array's address, rank and sizes. Returns 0, or 1 if memory ran out.
+PGMJAX_EXPORT int pgmjax_run(const char* name, const char* flags, const std::int64_t* words) {
+  using namespace pgmjax;
+  try {
+    Call call;
+    call.workers = Workers(words[0], [](std::function<void()> task) {
+      try {
+        std::thread(std::move(task)).detach();
+      } catch (const std::system_error&) {  // NOLINT(bugprone-empty-catch): the caller does it all.
+      }
+    });
+    call.batch_rank = static_cast<int>(words[1]);
+    call.float64 = words[2] != 0;
+    call.flags = pgmjax::words(flags);
+    const std::int64_t* array = words + 5;
+    for (Index i = 0; i < words[3] + words[4]; ++i, array += 2 + array[1]) {
+      auto* data = reinterpret_cast<void*>(array[0]);  // NOLINT(performance-no-int-to-ptr)
+      (i < words[3] ? call.inputs : call.outputs).push_back({data, {array + 2, array + 2 + array[1]}});
+    }
+    run(name, call);
+    return 0;
+  } catch (const std::bad_alloc&) {
+    return 1;
+  }
+}
+
+// Hands `keep` five figures, the order and the plan, unless every order is hopeless. Returns 0, or
+// 1 if memory ran out.
+PGMJAX_EXPORT int pgmjax_plan(const std::int32_t* question,
+                              void (*keep)(const double*, const std::int32_t*, std::int64_t,
+                                           const std::int32_t*, std::int64_t)) {
+  try {
+    if (const auto found = pgmjax::plan::plan_for(pgmjax::plan::Question(question))) {
+      const double figures[] = {found->width, found->largest_table, found->total_entries,
+                                found->buffer, found->leaf_entries};
+      keep(figures, found->order.data(), static_cast<std::int64_t>(found->order.size()),
+           found->words.data(), static_cast<std::int64_t>(found->words.size()));
+    }
+    return 0;
+  } catch (const std::bad_alloc&) {
+    return 1;
+  }
 }
 
 // 0 for the baseline alone, 1 with AVX2 and FMA, and 2 with AVX-512 too.
