@@ -1,14 +1,13 @@
 """Exact inference on published networks, beside pyAgrum and pgmpy.
 
-    python -m bench.networks [warm] [batch] [first] [trees] [observed] [accuracy]
+    python -m bench.networks [warm] [observed] [batch] [first] [trees] [many] [accuracy]
 
-With no argument it runs the first four. `observed` is `warm` with much more evidence, and
+With no argument it runs all but the last. `observed` is `warm` with much more evidence, and
 `accuracy` checks every reference answer in both precisions.
 """
 
 import argparse
 import gzip
-import importlib
 import json
 import math
 import statistics
@@ -32,8 +31,8 @@ FEW_LEAVES, MUCH_EVIDENCE = 1, 2
 SPEED_UPS = ["Speed-up", "In float64"]
 REPEATS = {"alarm": 51, "hepar2": 51, "water": 3, "barley": 3, "munin2": 3}
 BATCH = 1024
-PGMPY_SECONDS = 3
-PEER_MODULES = {"pyagrum": ["pyagrum"], "pgmpy": ["pgmpy.inference", "pgmpy.readwrite"]}
+PGMPY_SECONDS = 2
+TOO_WIDE_FOR_PYAGRUM = {"link"}
 AGREEMENT = 1e-4
 
 Evidence = dict[str, str]
@@ -56,13 +55,13 @@ def unzipped(name: str) -> Iterator[str]:
         yield str(path)
 
 
-def ours(path: str, x64: bool = False, **options: Any) -> Solver:
+def ours(path: str, x64: bool = False) -> Solver:
     with jax.enable_x64(x64):
         net = pg.io.read(path)
 
     def solve(evidence: Evidence) -> dict[str, Any]:
         with jax.enable_x64(x64):
-            return dict(pg.junction_tree(net, evidence, **options).marginals)
+            return dict(pg.junction_tree(net, evidence).marginals)
 
     return solve
 
@@ -136,42 +135,37 @@ def milliseconds(runners: dict[str, Callable[[], Any]], repeats: int) -> dict[st
 
 
 def warm_row(name: str, query: int) -> list[Any]:
-    """The last column is pgmpy's time, or for much evidence ours with `specialize=True`."""
     evidence, repeats = queries(name)[query]["evidence"], REPEATS.get(name, 7)
     with unzipped(name) as path:
         solvers = {"float32": ours(path), "float64": ours(path, x64=True)}
-        if query == MUCH_EVIDENCE:
-            solvers["specialized"] = ours(path, specialize=True)
-        peers = pyagrum_settings(path)
-        slow = pgmpy(path) if query == FEW_LEAVES else None
+        peers, slow = pyagrum_settings(path), pgmpy(path)
     trial = milliseconds({k: partial(solve, evidence) for k, solve in peers.items()}, repeats // 3)
-    setting = min(trial, key=trial.__getitem__)
-    solvers["pyagrum"] = peers[setting]
+    solvers["pyagrum"] = peers[min(trial, key=trial.__getitem__)]
     expected = solvers["float64"](evidence)
     for solve in solvers.values():
         check(solve(evidence), expected)
     times = milliseconds({k: partial(solve, evidence) for k, solve in solvers.items()}, repeats)
-    single, double, rival = times["float32"], times["float64"], times["pyagrum"]
-    last = time_pgmpy(slow, evidence, expected) if slow else times["specialized"]
-    return [name, single, double, rival, setting, rival / single, rival / double, last]
+    other = time_pgmpy(slow, evidence, expected)
+    rival = min(times["pyagrum"], other if isinstance(other, float) else math.inf)
+    return [name, *times.values(), other, rival / times["float32"], rival / times["float64"]]
 
 
-def warm_table(query: int, workload: str, last: str) -> None:
+def warm_table(query: int, workload: str) -> None:
     rows = [warm_row(name, query) for name in NETWORKS]
-    means = [statistics.geometric_mean(row[i] for row in rows) for i in (-3, -2)]
+    means = [statistics.geometric_mean(row[i] for row in rows) for i in (-2, -1)]
     print_table(
         f"A warm query for all marginals, with evidence on {workload} (ms)",
-        ["Network", "float32", "float64", "pyAgrum", "Engine, threads", *SPEED_UPS, last],
-        [*rows, ["Geometric mean", *[""] * 4, *means, ""]],
+        ["Network", "float32", "float64", "pyAgrum", "pgmpy", *SPEED_UPS],
+        [*rows, ["Geometric mean", *[""] * 4, *means]],
     )
 
 
 def warm() -> None:
-    warm_table(FEW_LEAVES, "up to five leaves", "pgmpy")
+    warm_table(FEW_LEAVES, "up to five leaves")
 
 
 def observed() -> None:
-    warm_table(MUCH_EVIDENCE, "a fifth of the variables", "float32, specialized")
+    warm_table(MUCH_EVIDENCE, "a fifth of the variables")
 
 
 def batch_row(name: str) -> list[Any]:
@@ -216,41 +210,28 @@ def batch() -> None:
     )
 
 
-def from_file(name: str, library: str) -> float | str:
-    """Seconds from opening the file to having all marginals, without importing the library."""
-    evidence = queries(name)[FEW_LEAVES]["evidence"]
-    load = {
-        "float32": ours,
-        "float64": partial(ours, x64=True),
-        "pyagrum": partial(pyagrum, engine="ShaferShenoyInference"),
-        "pgmpy": pgmpy,
-    }[library]
-    for module in PEER_MODULES.get(library, []):
-        importlib.import_module(module)
-    with unzipped(name) as path:
-        start = time.perf_counter()
-        found = load(path)(evidence)
-        elapsed = time.perf_counter() - start
-    return (
-        elapsed
-        if found.keys() >= queries(name)[FEW_LEAVES]["marginals"].keys()
-        else f"> {elapsed:.3g}"
-    )
-
-
 def first() -> None:
-    libraries = ["float32", "float64", "pyagrum", "pgmpy"]
-    print_table(
-        "From file to first answer, compilation included (s), and the process's peak memory (MB)",
-        ["Network", "float32", "MB", "float64", "MB", "pyAgrum", "MB", "pgmpy", "MB"],
-        (
-            [
-                name,
-                *(x for library in libraries for x in in_fresh_process(from_file, name, library)),
-            ]
-            for name in ("alarm", "munin2")
-        ),
-    )
+    """Each library has answered once, on another network."""
+
+    def from_file(load: Callable[[str], Solver], name: str) -> float:
+        evidence = queries(name)[FEW_LEAVES]["evidence"]
+        with unzipped(name) as path:
+            return seconds(lambda: load(path)(evidence) and None)
+
+    def row(name: str) -> list[Any]:
+        own = from_file(ours, name)
+        if name in TOO_WIDE_FOR_PYAGRUM:
+            return [name, own, "", ""]
+        rival = min(from_file(load, name) for load in peers)
+        return [name, own, rival, f"{own - rival:+.3f}"]
+
+    peers = [partial(pyagrum, engine=own) for own in ("LazyPropagation", "ShaferShenoyInference")]
+    for load in (ours, *peers):
+        with unzipped("asia") as path:
+            load(path)({})
+    names = sorted(path.name.split(".")[0] for path in DATA.glob("networks/bif/*.gz"))
+    header = ["Network", "pgmjax", "pyAgrum", "Difference"]
+    print_table("From file to first answer (s)", header, map(row, names))
 
 
 def tree_times(shape: str, count: int, x64: bool) -> tuple[float, float]:
@@ -285,6 +266,33 @@ def trees() -> None:
         ["Tree", "Nodes", "Precision", "First answer (s)", "Warm (s)", "Warm µs a node", "Peak MB"],
         (row(*case) for case in [*cases, ("chain", 10**5, True)]),
     )
+
+
+def many() -> None:
+    """Reads and queries thousands of different small networks in this process."""
+    rng = np.random.default_rng(0)
+
+    def rows(path: Path) -> Iterator[list[Any]]:
+        for count in range(1, 5001):
+            sizes = {f"v{count}_{i}": int(rng.integers(2, 5)) for i in range(rng.integers(4, 12))}
+            names = list(sizes)
+            parents = {v: list(rng.permutation(names[:i])[:2]) for i, v in enumerate(names)}
+            tables = {
+                v: rng.dirichlet(np.ones(sizes[v]), [sizes[u] for u in parents[v]]) for v in names
+            }
+            pg.io.write(path, pg.BayesianNetwork(sizes, parents, tables), keep_names=False)
+            net = pg.io.read(path)
+            evidence = {names[-1]: net.variables[names[-1]][0]}
+            pg.junction_tree(net, evidence).marginals[names[0]]
+            pg.variable_elimination(net, names[:2], evidence), pg.most_probable(net, evidence)
+            if count % 1000 == 0:
+                kilobytes = Path("/proc/self/status").read_text().split("VmRSS:")[1].split()[0]
+                mappings = Path("/proc/self/maps").read_text().count("\n")
+                yield [f"{count:,}", int(kilobytes) / 1024, mappings]
+
+    with tempfile.TemporaryDirectory() as folder:
+        header = ["Networks", "Memory, MB", "Mappings"]
+        print_table("Many networks in one process", header, rows(Path(folder) / "net.bif"))
 
 
 def log_error(found: Any, expected: float) -> float:
@@ -358,11 +366,12 @@ def accuracy() -> None:
 
 def main() -> None:
     sections = {
-        section.__name__: section for section in (warm, batch, first, trees, observed, accuracy)
+        section.__name__: section
+        for section in (warm, observed, batch, first, trees, many, accuracy)
     }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("sections", nargs="*", help=", ".join(sections))
-    chosen = parser.parse_args().sections or list(sections)[:-2]
+    chosen = parser.parse_args().sections or list(sections)[:-1]
     if unknown := set(chosen) - set(sections):
         parser.error(f"there is no section {min(unknown)!r}")
     print_setting("pyagrum", "pgmpy")

@@ -4,6 +4,7 @@ import dataclasses
 import reprlib
 from collections.abc import Iterator, Mapping
 from itertools import islice
+from types import MethodType
 from typing import TYPE_CHECKING, Any
 
 import equinox as eqx
@@ -44,7 +45,10 @@ class Shown(eqx.Module):
 
         def __getattribute__(self, name):
             # Equinox makes each bound method a pytree, which is slow and no use for private ones.
-            return (object if name.startswith("_") else eqx.Module).__getattribute__(self, name)
+            found = object.__getattribute__(self, name)
+            if type(found) is MethodType and not name.startswith("_"):
+                return eqx.Module.__getattribute__(self, name)
+            return found
 
     def _tables_shown(self) -> list[Table]:
         items = list(islice(_contents(self, ""), MAX_FIELDS + 1))

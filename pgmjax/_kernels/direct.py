@@ -39,9 +39,15 @@ def is_available() -> bool:
 
 def on_host(x: Any) -> bool:
     """Whether NumPy can stand in for `x`: its values are known, and it is tied to no device."""
-    if isinstance(x, jax.Array):
-        return not isinstance(x, jax.core.Tracer) and not x.committed
-    return True
+    if type(x) is np.ndarray or not isinstance(x, jax.Array):
+        return True
+    return not isinstance(x, jax.core.Tracer) and not x.committed
+
+
+def as_input(x: Any) -> np.ndarray:
+    """Contiguous, and in the precision that JAX would give it."""
+    x = np.asarray(x, order="C")
+    return x.astype(jax.dtypes.canonicalize_dtype(x.dtype), copy=False) if x.itemsize == 8 else x
 
 
 def run(

@@ -26,7 +26,7 @@ _look_up = Kernel(
 )
 _tally = Kernel(
     "symbol_tally",
-    lambda *operands, size: [symbols.tally(*operands, size)],
+    lambda weights, picks, size: [symbols.tally(weights, picks, size)],
     lambda weights, picks, size: [((size, weights.shape[1]), weights.dtype)],
 )
 

@@ -68,24 +68,39 @@ class Kernel:
     def __call__(self, *operands: ArrayLike, **options: Any) -> Arrays:
         return self._bind(operands, 0, tuple(sorted(options.items())))
 
+    def or_numpy(self, *operands: ArrayLike, **options: Any) -> Sequence[Array | np.ndarray]:
+        """The same, but results of a direct call stay in NumPy."""
+        ordered = tuple(sorted(options.items()))
+        run = self._run_directly if self._is_direct(operands, ordered) else self._bind
+        return run(operands, 0, ordered)
+
     def _bind(self, operands: Sequence[Any], rank: int, options: Options) -> Arrays:
+        # Binding costs as much as a small query.
+        if self._is_direct(operands, options):
+            return jax.device_put(self._run_directly(operands, rank, options))
         return self._primitive.bind(*_varying_alike(operands), rank=rank, options=options)
 
     def _run(self, *operands: Array, rank: int, options: Options) -> Arrays:
-        """Outside any compiled program, the native code needs none of its own."""
-        named = dict(options)
-        if not (
-            direct.is_available() and self._native(**named) and all(map(direct.on_host, operands))
-        ):
-            with jax.disable_jit(False):
-                return _compiled(self._primitive, rank, options)(*operands)
-        inputs = [np.asarray(x, jax.typeof(x).dtype, order="C") for x in operands]
+        if self._is_direct(operands, options):
+            return jax.device_put(self._run_directly(operands, rank, options))
+        with jax.disable_jit(False):
+            return _compiled(self._primitive, rank, options)(*operands)
+
+    def _is_direct(self, operands: Sequence[Any], options: Options) -> bool:
+        known = all(map(direct.on_host, operands))
+        return known and self._native(**dict(options)) and direct.is_available()
+
+    def _run_directly(
+        self, operands: Sequence[Any], rank: int, options: Options
+    ) -> list[np.ndarray]:
+        """With known operands the native code needs no program, and so nothing compiles."""
+        named, inputs = dict(options), list(map(direct.as_input, operands))
         batch = _batch_shape(inputs, rank)
         own = [jax.ShapeDtypeStruct(x.shape[rank:], x.dtype) for x in inputs] if rank else inputs
         outputs = [np.empty(batch + shape, dtype) for shape, dtype in self._outputs(*own, **named)]
         inputs += _shared(self._constants(**named), rank)
         direct.run(self._name, _flags(options), rank, inputs, outputs)
-        return jax.device_put(outputs)
+        return outputs
 
     def _defined(self, *operands: Array, rank: int, options: Options) -> Arrays:
         return _each(partial(self._definition, **dict(options)), rank, operands)

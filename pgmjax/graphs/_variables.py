@@ -69,6 +69,8 @@ class Variables(Mapping[Name, States]):
     def state_index(self, name: Name, state: Name) -> int:
         """The position of the state that is called `state`."""
         states = self[name]
+        if type(state) in (str, int) and state in states:
+            return states.index(state)
         try:
             return states.index(as_name(state, f"a state of {name!r} ({listing(states)})"))
         except ValueError:

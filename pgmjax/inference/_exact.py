@@ -15,6 +15,7 @@ from pgmjax._numerics.checks import is_traced, whole_number
 from pgmjax.graphs import Variables
 from pgmjax.graphs._names import Name, distinct_names
 from pgmjax.inference._contraction import planned
+from pgmjax.inference._deferred import Deferring, assembled, held
 from pgmjax.inference._evidence import (
     UNOBSERVED,
     Likelihoods,
@@ -32,7 +33,7 @@ from pgmjax.networks._model import TableModel
 MIN_NOISE = 2**14
 
 
-class Beliefs(Shown):
+class Beliefs(Deferring, Shown):
     """The posterior of every variable and of every factor's scope.
 
     `log_z` is the log of the total weight of the assignments that agree with the evidence: in a
@@ -98,8 +99,14 @@ def junction_tree(
     """
     options = Options(evidence, likelihoods, order, memory_budget, specialize)
     question, operands = _prepared(model, "marginals", None, options)
-    log_z, factors, each = MARGINALS(*operands, question=question, everything=True, undefined=True)
-    return Beliefs(log_z, Marginals(model.variables, each), FactorMarginals(model.layout, factors))
+    found = MARGINALS.or_numpy(*operands, question=question, everything=True, undefined=True)
+    log_z, factors, each = held(found)
+    return assembled(
+        Beliefs,
+        log_z=log_z,
+        marginals=assembled(Marginals, variables=question.layout.variables, flat=each),
+        factor_marginals=assembled(FactorMarginals, layout=question.layout, flat=factors),
+    )
 
 
 def sum_product(
@@ -199,7 +206,7 @@ def _prepared(
     """The question, and the kernels' operands: in NumPy as far as possible, which compiles none."""
     known = as_evidence(model, options.evidence, options.likelihoods)
     question = within_budget(pose(model, goal, query, known, options), options.budget)
-    on_host = jax.default_backend() == "cpu" and all(map(direct.on_host, jax.tree.leaves(model)))
+    on_host = jax.default_backend() == "cpu" and direct.on_host(model._stored)
     entries = model._host_log_entries() if on_host else model.log_entries()
     likelihoods: Any = known.log_likelihoods
     if entries.dtype != likelihoods.dtype:

@@ -2,20 +2,18 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from operator import index
-from typing import Any
 
 import equinox as eqx
-import jax
-import numpy as np
 from jaxtyping import Array, Float
 
 from pgmjax._display import Shown
 from pgmjax.graphs import Variables
 from pgmjax.graphs._names import Name
+from pgmjax.inference._deferred import Deferring, readable
 from pgmjax.networks._layout import Layout
 
 
-class Marginals(Shown, Mapping[Name, Array]):  # type: ignore[misc]
+class Marginals(Deferring, Shown, Mapping[Name, Array]):  # type: ignore[misc]
     """Each variable's probabilities by name, in the order of its states.
 
     `flat` holds them all, end to end. Outside a transform, an item is a read-only NumPy view of it.
@@ -29,7 +27,7 @@ class Marginals(Shown, Mapping[Name, Array]):  # type: ignore[misc]
         i = variables._positions.get(name) if type(name) in (str, int) else None
         i = variables.index(name) if i is None else i
         starts = variables._starts
-        return _readable(self.flat)[..., starts[i] : starts[i + 1]]
+        return readable(self)[..., starts[i] : starts[i + 1]]
 
     def __contains__(self, name: object) -> bool:
         return name in self.variables
@@ -41,7 +39,7 @@ class Marginals(Shown, Mapping[Name, Array]):  # type: ignore[misc]
         return len(self.variables)
 
 
-class FactorMarginals(eqx.Module, Sequence[Array]):
+class FactorMarginals(Deferring, eqx.Module, Sequence[Array]):
     """The probabilities of each factor's scope, by factor number, in the shape of its table.
 
     `flat` holds them all, laid out as the model's `log_entries()`.
@@ -55,13 +53,8 @@ class FactorMarginals(eqx.Module, Sequence[Array]):
             raise IndexError(f"there is no factor {factor}: the model has {len(self)}")
         factor %= len(self)
         start, stop = self.layout.table_starts[factor : factor + 2]
-        entries = _readable(self.flat)[..., start:stop]
+        entries = readable(self)[..., start:stop]
         return entries.reshape(entries.shape[:-1] + self.layout.shape(factor))
 
     def __len__(self) -> int:
         return self.layout.num_factors
-
-
-def _readable(flat: Any) -> Any:
-    """Slicing a JAX array compiles once for each size, and costs as much as a small query."""
-    return flat if isinstance(flat, jax.core.Tracer) else np.asarray(flat)

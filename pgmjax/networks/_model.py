@@ -38,9 +38,14 @@ class TableModel(Shown):
     def log_entries(self) -> Float[Array, " entries"]:
         """The logarithms of all the tables, flattened and end to end. A zero gives -inf."""
 
+    @property
+    def _stored(self) -> Array:
+        """The one array."""
+        return self._tables.raw  # type: ignore[attr-defined]
+
     def _host_log_entries(self) -> Float[np.ndarray, " entries"]:
         """`log_entries` of a model that is neither traced nor batched, by NumPy. Read-only."""
-        (raw,) = jax.tree.leaves(self)
+        raw = self._stored
         key = (id(raw), self.layout)
         if (logs := _known_log_entries.get(key)) is None:
             logs = self._compute_host_log_entries()

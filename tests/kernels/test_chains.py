@@ -104,7 +104,7 @@ def check(found, truth, chain, dtype, label):
     sound = ~np.isnan(truth["log_z"])
     for name, values in found.items():
         expected = truth[name][tuple(map(slice, values.shape))]
-        if "slope" in name:
+        if "slope" in name or (name == "moves" and chain.emissions.shape[1] == 1):
             values, expected = values[sound], expected[sound]
         if name == "path":
             # In float32 a path within rounding of the best may win.

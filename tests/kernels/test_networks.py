@@ -1,5 +1,8 @@
 """The native interpreter against enumeration and the definitions, on awkward models."""
 
+import copy
+import pickle
+
 import jax
 import numpy as np
 import pytest
@@ -164,3 +167,23 @@ def test_the_cache_of_plans_is_bounded(monkeypatch):
     for seed in range(9):
         pg.junction_tree(random_case(100 + seed).model)
     assert len(_native._recent) == 5
+
+
+def test_a_result_holds_jax_arrays_however_it_is_first_read():
+    model = random_case(2).model
+    with jax.enable_x64(True):
+        results = [pg.junction_tree(random_case(2).model) for _ in range(4)]
+    inside = jax.jit(lambda x: x + results[0].marginals.flat[0].astype("float32"))(0.0)
+    assert_allclose(inside, pg.junction_tree(model).marginals[0][0], 1e-6)
+    for result in (
+        results[0],
+        results[1],
+        copy.deepcopy(results[2]),
+        pickle.loads(pickle.dumps(results[3])),
+    ):
+        leaves = jax.tree.leaves(result)
+        assert [
+            isinstance(x, jax.Array) and not isinstance(x, jax.core.Tracer) for x in leaves
+        ] == [True] * 3
+        assert {x.dtype for x in leaves} == {np.dtype(float)}
+        assert jax.tree.structure(result) == jax.tree.structure(jax.jit(pg.junction_tree)(model))

@@ -104,7 +104,8 @@ def moments(
         return scaled.sum(-1), jnp.sum(scaled * gaps, -1)
 
     if means is None or covariances is None:
-        return seen, centre, *sum_chunks(independent, x, weights, size=size)
+        gaps, squares = sum_chunks(independent, x, weights, size=size)
+        return seen, centre, gaps, squares
     centre = jnp.where(seen > 0, centre, lax.stop_gradient(means))
 
     def correlated(gaps: Array, weights: Array, more: Array | int) -> tuple[Array, Array, Array]:

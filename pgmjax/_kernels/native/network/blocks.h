@@ -1,7 +1,7 @@
 // A large product of floats, with vectors along a *block*: the variables that change fastest.
 //
 // An operand that has only some of the block's variables is first spread out to all of them. A
-// result that has only some is summed for the whole block, and then gathered in.
+// result that has only some is summed for the whole block, and then folded.
 #pragma once
 
 #include <atomic>
@@ -56,7 +56,16 @@ class BlockProduct {
     outer_.assign(loops.begin(), first);
     a_ = operand(a, first, loops.end(), &Loop::a);
     b_ = operand(b, first, loops.end(), &Loop::b);
-    places_ = pattern(first, loops.end(), &Loop::out);
+    width_ = block_;
+    for (Index before = 1; first != loops.end(); before *= first->out != 0 ? first->size : 1, ++first) {
+      if (first->out != 0) continue;
+      width_ /= first->size;
+      if (!folds_.empty() && folds_.back().before == before) {
+        folds_.back() = {before, folds_.back().size * first->size, width_ / before};
+      } else {
+        folds_.push_back({before, first->size, width_ / before});
+      }
+    }
     for (const Loop& loop : outer_) {
       (loop.out != 0 ? kept_ : reduced_).push_back(loop);
       (loop.out != 0 ? results_ : terms_) *= loop.size;
@@ -88,6 +97,13 @@ class BlockProduct {
     // Whether a block is one entry, repeated.
     bool level = false;
     Buffer<T> spread;
+  };
+
+  // The sum over the middle axis of a block.
+  struct Fold {
+    Index before;
+    Index size;
+    Index after;
   };
 
   // A block of an operand, gathered again only when it moves.
@@ -176,10 +192,10 @@ class BlockProduct {
   }
 
   void fill(Index first, Index last) const {
-    const bool direct = places_.empty() && terms_ <= kMostTerms;
-    const Index width = places_.empty() ? block_ : places_.back() + 1;
+    const bool staged = terms_ > kMostTerms;
+    const bool direct = folds_.empty() && !staged;
     const Buffer<T> sums(direct ? 0 : block_);
-    const Buffer<double> totals(direct ? 0 : width);
+    const Buffer<double> totals(staged ? width_ : 0);
     Reader a(a_, block_);
     Reader b(b_, block_);
     Odometer result(kept_, first);
@@ -194,30 +210,61 @@ class BlockProduct {
         for (term.next(), ++t; t < stop; term.next(), ++t) {
           add<false>(own, a, b, result.a + term.a, result.b + term.b);
         }
-        if (!direct) gather_in(own, totals.data(), width);
+        for (const Fold& each : folds_) fold(each, own, !staged && &each == &folds_.back() ? out : own);
+        for (Index i = 0; i < totals.size(); ++i) totals[i] = combine<Max, double>(own[i], totals[i]);
       }
       std::copy_n(totals.data(), totals.size(), out);
     }
   }
 
-  PGMJAX_INLINE void gather_in(const T* sums, double* totals, Index width) const {
-    Index i = 0;
-    if (width == 1 && block_ <= kLongestBlock) {
-      V total{};
-      for (; i + kLanes<V> <= block_; i += kLanes<V>) total = combine<Max>(load<V>(sums + i), total);
-      *totals = combine<Max, double>(across(total, combine<Max, V>)[0], *totals);
+  // `to` may be `from`.
+  static void fold(Fold own, const T* from, T* to) {
+    for (Index p = 0; p < own.before; ++p, from += own.size * own.after, to += own.after) {
+      Index i = 0;
+      if (own.size <= kMostTerms) {
+        i = fold_in<V>(own, from, to, i);
+        if constexpr (sizeof(V) > 16) i = fold_in<Vector<T, 16>>(own, from, to, i);
+      }
+      for (; i < own.after; ++i) {
+        to[i] = own.size < 16 ? short_total(own, from + i) : long_total(own, from + i);
+      }
     }
-    for (; i < block_; ++i) {
-      double& total = totals[places_.empty() ? i : places_[i]];
-      total = combine<Max, double>(sums[i], total);
+  }
+
+  template <class W>
+  static PGMJAX_INLINE Index fold_in(Fold own, const T* from, T* to, Index i) {
+    for (; i + kLanes<W> <= own.after; i += kLanes<W>) {
+      W total = load<W>(from + i);
+      for (Index k = 1; k < own.size; ++k) total = combine<Max>(load<W>(from + k * own.after + i), total);
+      store(to + i, total);
     }
+    return i;
+  }
+
+  static PGMJAX_INLINE T short_total(Fold own, const T* from) {
+    T total = combine<Max>(from[0], from[own.after]);
+    for (Index k = 2; k < own.size; ++k) total = combine<Max>(from[k * own.after], total);
+    return total;
+  }
+
+  static T long_total(Fold own, const T* from) {
+    Index k = 0;
+    V vector{};
+    for (; own.after == 1 && k + kLanes<V> <= std::min(own.size, kLongestBlock); k += kLanes<V>) {
+      vector = combine<Max>(load<V>(from + k), vector);
+    }
+    double total = across(vector, [](V x, V y) { return combine<Max>(x, y); })[0];
+    for (; k < own.size; ++k) total = combine<Max, double>(from[k * own.after], total);
+    return static_cast<T>(total);
   }
 
   Operand a_;
   Operand b_;
   T* out_;
-  Pattern places_;
+  std::vector<Fold> folds_;
   Index block_;
+  // The entries of the result that a block gives.
+  Index width_;
   std::vector<Loop> outer_;
   std::vector<Loop> kept_;
   std::vector<Loop> reduced_;

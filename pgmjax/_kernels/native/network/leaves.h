@@ -86,13 +86,25 @@ class LeafValues {
       const bool observed = part == plan::kEvidence && leaf.axes == 1;
       const Word seen = observed ? row.states[leaf.variable] : kUnobserved;
       T peak = -kInfinity<T>;
-      for (Word j = 0; j < leaf.place.size; ++j) {
+      Word j = 0;
+      if (seen == kUnobserved && leaf.place.size >= kLanes<V>) {
+        V peaks_so_far = splat<V>(peak);
+        Mask<V> finite = ~Mask<V>{};
+        for (; j + kLanes<V> <= leaf.place.size; j += kLanes<V>) {
+          finite &= load<V>(own + j) < kInfinity<T>;
+          peaks_so_far = larger(load<V>(own + j), peaks_so_far);
+        }
+        sound &= all(finite);
+        peak = max_across(peaks_so_far)[0];
+      }
+      for (; j < leaf.place.size; ++j) {
         sound &= own[j] < kInfinity<T>;
         if (seen != kUnobserved && seen != j) own[j] = -kInfinity<T>;
         peak = larger(own[j], peak);
       }
       if (peak == 0 || !std::isfinite(peak)) continue;
-      for (Word j = 0; j < leaf.place.size; ++j) own[j] -= peak;
+      for (j = 0; j + kLanes<V> <= leaf.place.size; j += kLanes<V>) store(own + j, load<V>(own + j) - peak);
+      for (; j < leaf.place.size; ++j) own[j] -= peak;
       peaks += peak;
     }
     const Index count = plan_.start(part + 1) - start;
@@ -103,6 +115,23 @@ class LeafValues {
       store(&exponents_[i], weight.exponent);
     }
     return sound ? peaks : kNaN<double>;
+  }
+
+  // Writes as many entries as fill vectors, as floats held times the unit, and returns how many.
+  template <class E>
+  Index write(E* leaves, Index count, bool& in_range) const {
+    using Out = Vector<E>;
+    using In = Vector<T, kLanes<Out> * sizeof(T)>;
+    Mask<Out> sound = ~Mask<Out>{};
+    Index i = 0;
+    for (; i + kLanes<Out> <= count; i += kLanes<Out>) {
+      const Out mantissa = __builtin_convertvector(load<In>(&mantissas_[i]), Out);
+      const Out exponent = __builtin_convertvector(load<In>(&exponents_[i]), Out) + E{Number<E>::kUnitBits};
+      sound &= (exponent > E{2 - Format<E>::kBias}) | (exponent == -kInfinity<E>);
+      store(leaves + i, mantissa * power_of_two(exponent));
+    }
+    in_range &= all(sound);
+    return i;
   }
 
   [[nodiscard]] PGMJAX_INLINE Entry entry(Index place, double tangent = 0) const {

@@ -34,7 +34,12 @@ class Machine {
       const plan::Place& place = plan_.leaf(i).place;
       if (place.complement == plan::kNone) continue;
       E* weights = &buffer_[place.complement];
-      for (Word j = 0; j < place.size; ++j) weights[j] = weights[j] * buffer_[place.start + j];
+      const E* leaf = &buffer_[place.start];
+      const Index whole = in_vectors(place.size, [=](auto like, Index j) {
+        using V = decltype(like);
+        store(weights + j, load<V>(weights + j) * load<V>(leaf + j));
+      });
+      for (Index j = whole; j < place.size; ++j) weights[j] = weights[j] * leaf[j];
     }
     return !N::kBounded || (exact_ && !left_the_range());
   }
@@ -51,7 +56,10 @@ class Machine {
       const plan::Leaf& leaf = plan_.leaf(i);
       E* weights = &buffer_[leaf.place.complement];
       const E share = N::inverse(sum(weights, leaf.place.size));
-      for (Word j = 0; j < leaf.place.size; ++j) weights[j] = weights[j] * share;
+      const Index whole = in_vectors(leaf.place.size, [=](auto like, Index j) {
+        store(weights + j, load<decltype(like)>(weights + j) * share);
+      });
+      for (Index j = whole; j < leaf.place.size; ++j) weights[j] = weights[j] * share;
       use(leaf, weights);
     }
   }
@@ -82,11 +90,23 @@ class Machine {
   }
 
  private:
+  // For floats, calls `body(a vector, its place)` as often as one fits. Returns how far that got.
+  template <class Body>
+  static PGMJAX_INLINE Index in_vectors(Index count, [[maybe_unused]] const Body& body) {
+    Index done = 0;
+    if constexpr (std::is_floating_point_v<E>) {
+      for (; done + kLanes<Vector<E>> <= count; done += kLanes<Vector<E>>) body(Vector<E>{}, done);
+    }
+    return done;
+  }
+
   static E sum(const E* terms, Index count) {
     if (count > kMostTerms) return sum(terms, count / 2) + sum(terms + count / 2, count - count / 2);
-    E total = terms[0];
-    for (Index i = 1; i < count; ++i) total = total + terms[i];
-    return total;
+    E even = terms[0];
+    E odd{};
+    for (Index i = 1; i < count; i += 2) odd = odd + terms[i];
+    for (Index i = 2; i < count; i += 2) even = even + terms[i];
+    return even + odd;
   }
 
   // Factors that the lane already holds are kept, since a batch of rows often shares them.
@@ -118,7 +138,9 @@ class Machine {
         });
       }
     } else {
-      for (Word i = 0; i < count; ++i) in_range &= N::set(leaves[i], r, values_.entry(i));
+      Index i = 0;
+      if constexpr (std::is_floating_point_v<E>) i = values_.write(leaves, count, in_range);
+      for (; i < count; ++i) in_range &= N::set(leaves[i], r, values_.entry(i));
     }
     exact &= in_range;
     return peaks;
@@ -204,25 +226,18 @@ class Machine {
     using L = Lanes<Scale>;
     E* table = &buffer_[start];
     Scale peak{};
-    Word whole = 0;
+    Index whole = 0;
     if constexpr (std::is_floating_point_v<E>) {
       using V = Vector<E>;
-      if (size >= kLanes<V>) {
-        V peaks{};
-        for (; whole + kLanes<V> <= size; whole += kLanes<V>) {
-          peaks = larger(load<V>(table + whole), peaks);
-        }
-        peak = max_across(peaks)[0];
-      }
+      V peaks{};
+      whole = in_vectors(size, [&](V /*like*/, Index i) { peaks = larger(load<V>(table + i), peaks); });
+      if (whole > 0) peak = max_across(peaks)[0];
     }
-    for (Word i = whole; i < size; ++i) peak = larger(N::magnitude(table[i]), peak);
+    for (Index i = whole; i < size; ++i) peak = larger(N::magnitude(table[i]), peak);
     const auto packed = L::pack(peak);
     const Scale scale = L::unpack(rescaling(packed > 0 ? packed : packed + N::kUnit)) * N::kUnit;
-    if constexpr (std::is_floating_point_v<E>) {
-      using V = Vector<E>;
-      for (Word i = 0; i < whole; i += kLanes<V>) store(table + i, load<V>(table + i) * scale);
-    }
-    for (Word i = whole; i < size; ++i) table[i] = N::scaled(table[i], scale);
+    in_vectors(size, [=](auto like, Index i) { store(table + i, load<decltype(like)>(table + i) * scale); });
+    for (Index i = whole; i < size; ++i) table[i] = N::scaled(table[i], scale);
     return scale;
   }
 

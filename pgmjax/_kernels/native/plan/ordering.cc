@@ -77,7 +77,7 @@ class Core {
 
   std::optional<Words> search(double patience) {
     const Graph plain(neighbours_, sizes_, false);
-    try_greedy(plain, false, 0);
+    try_greedy(plain, false, 0, 0);
     const auto worthwhile = [&] { return effort_ < std::min(patience * cheapest_, kMostEffort); };
     // On grids, a sweep from one side beats every greedy rule.
     if (worthwhile() || cheapest_ == kHopeless) {
@@ -89,9 +89,11 @@ class Core {
     std::optional<Graph> weighted;
     for (int attempt = 1; worthwhile(); ++attempt) {
       if (!weighted) weighted.emplace(neighbours_, sizes_, true);
-      constexpr double kNoises[] = {0.01, 0.3, 1.0};
-      const double noise = attempt < 3 ? 0 : kNoises[random_() % 3];
-      try_greedy(attempt % 3 == 1 ? *weighted : plain, attempt % 3 == 2, noise);
+      constexpr double kNoises[] = {0.01, 0.3, 1.0, 3.0};
+      const double noise = attempt < 3 ? 0 : kNoises[random_() % 4];
+      // Every other attempt keeps the start of the best order, and looks for a better ending.
+      const std::size_t kept = attempt > 8 && attempt % 2 == 0 ? random_() % (best_.size() + 1) : 0;
+      try_greedy(attempt % 3 == 1 ? *weighted : plain, attempt % 3 == 2, noise, kept);
       if (cheapest_ == kHopeless && effort_ > kMostEffort / 10) break;
     }
     return cheapest_ < kHopeless ? std::optional(best_) : std::nullopt;
@@ -137,7 +139,7 @@ class Core {
   }
 
   // Always takes the variable that adds the fewest edges, or that has the smallest table.
-  void try_greedy(Graph graph, bool by_size, double noise) {
+  void try_greedy(Graph graph, bool by_size, double noise, std::size_t kept) {
     using Priority = std::tuple<bool, double, float, Word, Word>;
     std::priority_queue<Priority, std::vector<Priority>, std::greater<>> queue;
     const auto count = static_cast<Word>(sizes_.size());
@@ -150,11 +152,17 @@ class Core {
       queue.emplace(last_[v], shaken, node.bits, v, versions[v]);
       effort_ += 1;
     };
-    for (Word v = 0; v < count; ++v) enqueue(v);
-    effort_ += 3.0 * count;
-    Words order;
-    Words moved;
+    Words order(best_.begin(), best_.begin() + static_cast<std::ptrdiff_t>(kept));
     double total = 0;
+    for (const Word v : order) {
+      total += std::round(std::exp2(graph[v].bits));
+      effort_ += graph.remove(v, [](Word /*moved*/) {});
+    }
+    for (Word v = 0; v < count; ++v) {
+      if (!graph[v].gone) enqueue(v);
+    }
+    effort_ += 3.0 * count;
+    Words moved;
     while (static_cast<Word>(order.size()) < count) {
       const Word v = std::get<3>(queue.top());
       const bool stale = std::get<4>(queue.top()) != versions[v] || graph[v].gone;
