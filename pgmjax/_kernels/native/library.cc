@@ -1,5 +1,5 @@
-// What the shared library exports: the kernels, for XLA and for a direct call; the planner; and what
-// the processor supports.
+// What the shared library exports: the kernels, for XLA and for a direct call; the planner; and
+// what the processor supports.
 #include <exception>
 #include <map>
 #include <new>
@@ -122,7 +122,8 @@ PGMJAX_EXPORT int pgmjax_run(const char* name, const char* flags, const std::int
     const std::int64_t* array = words + 5;
     for (Index i = 0; i < words[3] + words[4]; ++i, array += 2 + array[1]) {
       auto* data = reinterpret_cast<void*>(array[0]);  // NOLINT(performance-no-int-to-ptr)
-      (i < words[3] ? call.inputs : call.outputs).push_back({data, {array + 2, array + 2 + array[1]}});
+      (i < words[3] ? call.inputs : call.outputs)
+          .push_back({data, {array + 2, array + 2 + array[1]}});
     }
     run(name, call);
     return 0;

@@ -114,7 +114,7 @@ PGMJAX_INLINE V swapped(V x, std::index_sequence<I...> /*unused*/) {
 
 template <int Group, int From, class V, std::size_t... I>
 PGMJAX_INLINE V spread(V x, std::index_sequence<I...> /*unused*/) {
-  constexpr int kPiece = 16 / sizeof(Lane<V>);
+  constexpr std::size_t kPiece = 16 / sizeof(Lane<V>);
   return shuffled<(Group < 0 ? I / kPiece * kPiece + From : Group * kPiece + I % kPiece)...>(x, x);
 }
 
@@ -156,8 +156,10 @@ PGMJAX_INLINE V min_across(V x) {
 template <class M>
 PGMJAX_INLINE unsigned bits_of(M mask) {
 #ifdef __AVX2__
-  if constexpr (sizeof(M) == 32 && kLanes<M> == 8) return _mm256_movemask_ps(bit_cast<__m256>(mask));
-  if constexpr (sizeof(M) == 32 && kLanes<M> == 4) return _mm256_movemask_pd(bit_cast<__m256d>(mask));
+  if constexpr (sizeof(M) == 32 && kLanes<M> == 8)
+    return _mm256_movemask_ps(bit_cast<__m256>(mask));
+  if constexpr (sizeof(M) == 32 && kLanes<M> == 4)
+    return _mm256_movemask_pd(bit_cast<__m256d>(mask));
 #endif
   const M places = splat<M>(1) << lane_numbers<M>(std::make_index_sequence<kLanes<M>>{});
   return static_cast<unsigned>(across(mask & places, [](M a, M b) { return a | b; })[0]);
@@ -165,7 +167,7 @@ PGMJAX_INLINE unsigned bits_of(M mask) {
 
 template <class M>
 PGMJAX_INLINE bool all(M mask) {
-  return bits_of(mask) == (1U << kLanes<M>) - 1;
+  return bits_of(mask) == (1U << kLanes<M>)-1;
 }
 
 template <class V>

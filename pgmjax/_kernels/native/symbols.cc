@@ -88,7 +88,9 @@ void tally(const Call& call) {
 
 }  // namespace
 
-void symbol_look_up(const Call& call) { call.float64 ? look_up<double>(call) : look_up<float>(call); }
+void symbol_look_up(const Call& call) {
+  call.float64 ? look_up<double>(call) : look_up<float>(call);
+}
 void symbol_tally(const Call& call) { call.float64 ? tally<double>(call) : tally<float>(call); }
 
 }  // namespace pgmjax

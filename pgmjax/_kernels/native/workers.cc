@@ -49,11 +49,11 @@ class Queue {
       try {
         (*task_)(next);
       } catch (...) {
-        const std::lock_guard<std::mutex> lock(mutex_);
+        const std::scoped_lock lock(mutex_);
         failure_ = std::current_exception();
       }
       if (++ended_ == count_) {
-        const std::lock_guard<std::mutex> lock(mutex_);
+        const std::scoped_lock lock(mutex_);
         all_ended_.notify_one();
       }
     }

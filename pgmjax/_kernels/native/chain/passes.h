@@ -1,7 +1,7 @@
 // Whole passes over a call's sequences in one arithmetic, shared between threads.
 #pragma once
 
-#include <optional>
+#include <memory>
 
 #include "sweep.h"
 
@@ -168,8 +168,9 @@ std::vector<Sequence<T>> run_pass(const Call& call, Goal goal, S shape,
                      [&](Index reverse) { caches[reverse].of(sequences[0], 1, tangent); });
   }
   std::vector<std::uint8_t> inexact(count);
-  const auto open = [&](std::optional<Own>& group, Index g) {
-    group.emplace(call, goal, shape, &sequences[g * size], std::min(size, count - g * size), caches);
+  const auto open = [&](Index g) {
+    return std::make_unique<Own>(call, goal, shape, &sequences[g * size],
+                                 std::min(size, count - g * size), caches);
   };
 
   // The longest sequences would keep one thread busy while the others idle, so their two
@@ -183,15 +184,14 @@ std::vector<Sequence<T>> run_pass(const Call& call, Goal goal, S shape,
     };
     while (split < groups && is_long(split)) ++split;
   }
-  std::vector<std::optional<Own>> halved(split);
-  for (Index g = 0; g < split; ++g) open(halved[g], g);
+  std::vector<std::unique_ptr<Own>> halved(split);
+  for (Index g = 0; g < split; ++g) halved[g] = open(g);
   call.workers.run(2 * split, cost / 2, [&](Index i) { halved[i / 2]->begin(i % 2); });
   for (Index g = 0; g < split; ++g) halved[g]->meet();
 
   call.workers.run(split + groups, cost, [&](Index i) {
     if (i < 2 * split) return halved[i / 2]->end(i % 2);
-    std::optional<Own> group;
-    open(group, i - split);
+    const auto group = open(i - split);
     for (int reverse = 0; reverse < directions; ++reverse) {
       group->begin(reverse);
       group->meet();

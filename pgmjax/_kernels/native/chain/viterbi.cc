@@ -26,7 +26,8 @@ PGMJAX_INLINE Choice<V> better(Choice<V> first, Choice<V> second) {
 template <int First, int Count, class V>
 PGMJAX_INLINE Choice<V> best_source(const V* row, const V* panel) {
   if constexpr (Count == 1) {
-    return {broadcast<First % kLanes<V>>(row[First / kLanes<V>]) + panel[First], splat<Mask<V>>(First)};
+    return {broadcast<First % kLanes<V>>(row[First / kLanes<V>]) + panel[First],
+            splat<Mask<V>>(First)};
   } else {
     return better(best_source<First, Count / 2>(row, panel),
                   best_source<First + Count / 2, Count / 2>(row, panel));
@@ -83,7 +84,8 @@ class alignas(64) Search {
   // Takes each search through the steps `from` to `to`, or to its end. The longest come first.
   static void advance(Search* searches, Index count, Index from, Index to) {
     if constexpr (kChooses) {
-      for (Index r = 0; r < count; ++r) searches[r].choose(from, std::min(to, searches[r].length()));
+      for (Index r = 0; r < count; ++r)
+        searches[r].choose(from, std::min(to, searches[r].length()));
     } else {
       const S shape = searches[0].shape_;
       const Index panel = searches[0].moves_->panel();
@@ -180,7 +182,8 @@ class alignas(64) Search {
   PGMJAX_INLINE Index before(std::size_t t, Index state, Moves<S>* into) const {
     if constexpr (kChooses) {
       static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__);
-      const auto* row = reinterpret_cast<const std::uint8_t*>(trail_ + t / kStepsInALane * S::kBlocks);
+      const auto* row =
+          reinterpret_cast<const std::uint8_t*>(trail_ + t / kStepsInALane * S::kBlocks);
       return (row + t % kStepsInALane)[state * kStepsInALane];
     } else {
       if (sequence_->varying) into->set(0, sequence_->transition + sequence_->link(t - 1));
@@ -233,7 +236,8 @@ void search_in_pieces(const Call& call, S shape, const Sequence<T>& sequence, In
   const Buffer<V> marks(count * blocks);
   std::vector<Search<S>> searches;
   searches.reserve(pieces);
-  for (Index p = 0; p < pieces; ++p) searches.emplace_back(shape, sequence, caches[0], trail.data());
+  for (Index p = 0; p < pieces; ++p)
+    searches.emplace_back(shape, sequence, caches[0], trail.data());
   const auto reach = [](Search<S>& search, Index mark) {
     const Index from = std::max<Index>(mark * kStepsBetweenMarks, 1);
     Search<S>::advance(&search, 1, from, (mark + 1) * kStepsBetweenMarks);

@@ -135,12 +135,14 @@ class WideSweep : public Sweep<S> {
   }
 
  private:
-  // A source this many bits below the largest term of each target in a block adds nothing, even with thousands
-  // like it. A tangent can make up for any smallness, so with tangents every source counts.
+  // A source this many bits below the largest term of each target in a block adds nothing, even
+  // with thousands like it. A tangent can make up for any smallness, so with tangents every source
+  // counts.
   static constexpr T kNegligible = std::numeric_limits<T>::digits + 12;
   static constexpr bool kMayBePlain = !Tangents && S::kBlocks != 1;
   // A plain sum above this has lost nothing to underflow, and sums of its inverse cannot overflow.
-  static constexpr T kSafe = std::numeric_limits<T>::min() / std::numeric_limits<T>::epsilon() * 1e7F;
+  static constexpr T kSafe =
+      std::numeric_limits<T>::min() / std::numeric_limits<T>::epsilon() * 1e7F;
 
   struct Message {
     V* mantissas;
@@ -243,7 +245,8 @@ class WideSweep : public Sweep<S> {
         products[found++] = product;
       }
     }
-    if (found > 0) multiply<SumProduct>(products.data(), found, shape.states, shape.blocks(), panel);
+    if (found > 0)
+      multiply<SumProduct>(products.data(), found, shape.states, shape.blocks(), panel);
   }
 
   // Calls `visit(block, each)` for the exact blocks, where `each(f)` calls `f` on the terms that

@@ -7,7 +7,8 @@ namespace pgmjax::gaussian {
 
 // The rows of `from` become the columns of `to`, four by four where that fits.
 template <class T>
-void transpose(const T* from, Index from_stride, T* to, Index to_stride, Index rows, Index columns) {
+void transpose(const T* from, Index from_stride, T* to, Index to_stride, Index rows,
+               Index columns) {
   constexpr Index kSide = sizeof(T) == 4 ? 4 : 0;
   Index whole_rows = 0;
   Index whole_columns = 0;
@@ -18,8 +19,10 @@ void transpose(const T* from, Index from_stride, T* to, Index to_stride, Index r
     for (Index r = 0; r < whole_rows; r += kSide) {
       for (Index c = 0; c < whole_columns; c += kSide) {
         const auto row = [&](Index i) { return load<V>(from + (r + i) * from_stride + c); };
-        const V low[2] = {shuffled<0, 4, 1, 5>(row(0), row(1)), shuffled<0, 4, 1, 5>(row(2), row(3))};
-        const V high[2] = {shuffled<2, 6, 3, 7>(row(0), row(1)), shuffled<2, 6, 3, 7>(row(2), row(3))};
+        const V low[2] = {shuffled<0, 4, 1, 5>(row(0), row(1)),
+                          shuffled<0, 4, 1, 5>(row(2), row(3))};
+        const V high[2] = {shuffled<2, 6, 3, 7>(row(0), row(1)),
+                           shuffled<2, 6, 3, 7>(row(2), row(3))};
         T* out = to + c * to_stride + r;
         store(out, shuffled<0, 1, 4, 5>(low[0], low[1]));
         store(out + to_stride, shuffled<2, 3, 6, 7>(low[0], low[1]));
@@ -50,7 +53,8 @@ class Columns {
   // Rows past the last are zero.
   void read(const T* rows, Index count) {
     transpose(rows, count_, lanes((*this)[0]), kStride * kLanes<V>, count, count_);
-    for (Index c = 0; c < count_; ++c) std::fill(lanes((*this)[c]) + count, lanes((*this)[c]) + Rows, 0);
+    for (Index c = 0; c < count_; ++c)
+      std::fill(lanes((*this)[c]) + count, lanes((*this)[c]) + Rows, 0);
   }
 
   void write(T* rows, Index count) const {

@@ -57,7 +57,8 @@ class BlockProduct {
     a_ = operand(a, first, loops.end(), &Loop::a);
     b_ = operand(b, first, loops.end(), &Loop::b);
     width_ = block_;
-    for (Index before = 1; first != loops.end(); before *= first->out != 0 ? first->size : 1, ++first) {
+    for (Index before = 1; first != loops.end();
+         before *= first->out != 0 ? first->size : 1, ++first) {
       if (first->out != 0) continue;
       width_ /= first->size;
       if (!folds_.empty() && folds_.back().before == before) {
@@ -74,7 +75,7 @@ class BlockProduct {
 
   // Returns whether all stayed in range.
   [[nodiscard]] bool run(const Workers& workers) const {
-    const double cost = 2.0 * static_cast<double>(results_ * terms_ * block_);
+    const double cost = 6.0 * static_cast<double>(results_ * terms_ * block_);
     const Index tasks = std::min(results_, 4 * workers.threads());
     std::atomic<bool> exact{!left_the_range()};
     workers.run(tasks, cost, [&](Index task) {
@@ -210,8 +211,10 @@ class BlockProduct {
         for (term.next(), ++t; t < stop; term.next(), ++t) {
           add<false>(own, a, b, result.a + term.a, result.b + term.b);
         }
-        for (const Fold& each : folds_) fold(each, own, !staged && &each == &folds_.back() ? out : own);
-        for (Index i = 0; i < totals.size(); ++i) totals[i] = combine<Max, double>(own[i], totals[i]);
+        for (const Fold& each : folds_)
+          fold(each, own, !staged && &each == &folds_.back() ? out : own);
+        for (Index i = 0; i < totals.size(); ++i)
+          totals[i] = combine<Max, double>(own[i], totals[i]);
       }
       std::copy_n(totals.data(), totals.size(), out);
     }
@@ -235,7 +238,8 @@ class BlockProduct {
   static PGMJAX_INLINE Index fold_in(Fold own, const T* from, T* to, Index i) {
     for (; i + kLanes<W> <= own.after; i += kLanes<W>) {
       W total = load<W>(from + i);
-      for (Index k = 1; k < own.size; ++k) total = combine<Max>(load<W>(from + k * own.after + i), total);
+      for (Index k = 1; k < own.size; ++k)
+        total = combine<Max>(load<W>(from + k * own.after + i), total);
       store(to + i, total);
     }
     return i;

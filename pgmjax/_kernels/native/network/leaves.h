@@ -103,7 +103,8 @@ class LeafValues {
         peak = larger(own[j], peak);
       }
       if (peak == 0 || !std::isfinite(peak)) continue;
-      for (j = 0; j + kLanes<V> <= leaf.place.size; j += kLanes<V>) store(own + j, load<V>(own + j) - peak);
+      for (j = 0; j + kLanes<V> <= leaf.place.size; j += kLanes<V>)
+        store(own + j, load<V>(own + j) - peak);
       for (; j < leaf.place.size; ++j) own[j] -= peak;
       peaks += peak;
     }
@@ -126,7 +127,8 @@ class LeafValues {
     Index i = 0;
     for (; i + kLanes<Out> <= count; i += kLanes<Out>) {
       const Out mantissa = __builtin_convertvector(load<In>(&mantissas_[i]), Out);
-      const Out exponent = __builtin_convertvector(load<In>(&exponents_[i]), Out) + E{Number<E>::kUnitBits};
+      const Out exponent =
+          __builtin_convertvector(load<In>(&exponents_[i]), Out) + E{Number<E>::kUnitBits};
       sound &= (exponent > E{2 - Format<E>::kBias}) | (exponent == -kInfinity<E>);
       store(leaves + i, mantissa * power_of_two(exponent));
     }

@@ -80,7 +80,8 @@ class Machine {
       states[axes->variable] = 0;
       for (Word state = 0; state < axes->size; ++state, left += axes->left, right += axes->right) {
         double score = N::kBounded ? N::report(*left * *right, r) : N::log(*left * *right, r);
-        if (noise != nullptr) score = (N::kBounded ? std::log(score) : score) + noise[product.choice + state];
+        if (noise != nullptr)
+          score = (N::kBounded ? std::log(score) : score) + noise[product.choice + state];
         if (score > best) {
           best = score;
           states[axes->variable] = state;
@@ -101,7 +102,8 @@ class Machine {
   }
 
   static E sum(const E* terms, Index count) {
-    if (count > kMostTerms) return sum(terms, count / 2) + sum(terms + count / 2, count - count / 2);
+    if (count > kMostTerms)
+      return sum(terms, count / 2) + sum(terms + count / 2, count - count / 2);
     E even = terms[0];
     E odd{};
     for (Index i = 1; i < count; i += 2) odd = odd + terms[i];
@@ -118,7 +120,8 @@ class Machine {
       held.peaks = read(row, r, plan::kFactors, held.exact);
     }
     exact_ &= held.exact;
-    peaks_[r] = held.peaks + read(row, r, plan::kEvidence, exact_) + read(row, r, plan::kQuery, exact_);
+    peaks_[r] =
+        held.peaks + read(row, r, plan::kEvidence, exact_) + read(row, r, plan::kQuery, exact_);
     raised_[r] = 0;
   }
 
@@ -195,7 +198,8 @@ class Machine {
       Index entries = 1;
       for (Word i = 0; i < product.axes; ++i) entries *= axes[i].size;
       if (entries >= kLargeProduct) {
-        exact_ &= BlockProduct<Max, E>(innermost_first(product.axes, loop), a, b, out).run(workers_);
+        exact_ &=
+            BlockProduct<Max, E>(innermost_first(product.axes, loop), a, b, out).run(workers_);
         return;
       }
     }
@@ -213,7 +217,8 @@ class Machine {
   static Loops innermost_first(Word count, const LoopOf& loop) {
     Word first = count - 1;
     for (Index size = loop(first).size; first > 0; --first) {
-      if ((size *= loop(first - 1).size) > kLongestBlock) break;
+      size *= loop(first - 1).size;
+      if (size > kLongestBlock) break;
     }
     Loops loops;
     for (Word i = 0; i < count; ++i) loops.add(loop(i), i == first ? 0 : kLongestBlock);
@@ -230,13 +235,16 @@ class Machine {
     if constexpr (std::is_floating_point_v<E>) {
       using V = Vector<E>;
       V peaks{};
-      whole = in_vectors(size, [&](V /*like*/, Index i) { peaks = larger(load<V>(table + i), peaks); });
+      whole =
+          in_vectors(size, [&](V /*like*/, Index i) { peaks = larger(load<V>(table + i), peaks); });
       if (whole > 0) peak = max_across(peaks)[0];
     }
     for (Index i = whole; i < size; ++i) peak = larger(N::magnitude(table[i]), peak);
     const auto packed = L::pack(peak);
     const Scale scale = L::unpack(rescaling(packed > 0 ? packed : packed + N::kUnit)) * N::kUnit;
-    in_vectors(size, [=](auto like, Index i) { store(table + i, load<decltype(like)>(table + i) * scale); });
+    in_vectors(size, [=](auto like, Index i) {
+      store(table + i, load<decltype(like)>(table + i) * scale);
+    });
     for (Index i = whole; i < size; ++i) table[i] = N::scaled(table[i], scale);
     return scale;
   }

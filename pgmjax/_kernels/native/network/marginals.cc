@@ -24,7 +24,8 @@ void marginals(const Call& call, const std::array<int, plan::kParts>& outputs) {
     Row<T> row = evidence_of<T>(call, example);
     if (!Tangents) row.log_z = call.output<T>(0, example);
     for (int part = 0; part < plan::kParts; ++part) {
-      if (outputs[part] != plan::kNone) row.marginals[part] = call.output<T>(outputs[part], example);
+      if (outputs[part] != plan::kNone)
+        row.marginals[part] = call.output<T>(outputs[part], example);
       if (Tangents) row.tangents[part] = call.input<T>(3 + part, example);
     }
     return row;
@@ -34,9 +35,9 @@ void marginals(const Call& call, const std::array<int, plan::kParts>& outputs) {
     if (std::isfinite(log_z)) return;
     fill(row, std::isnan(log_z) || call.flag("undefined") ? kNaN<T> : 0);
   };
-  const bool leaves_gaps = plan->cuts_any != 0 ||
-                           plan->first_leaf[plan::kQuery] - plan->first_leaf[plan::kEvidence] <
-                               plan->variables;
+  const bool leaves_gaps =
+      plan->cuts_any != 0 ||
+      plan->first_leaf[plan::kQuery] - plan->first_leaf[plan::kEvidence] < plan->variables;
   const auto finish = [&](auto& machine, const Row<T>* rows, int count) {
     using N = NumberOf<std::decay_t<decltype(machine)>>;
     for (int r = 0; r < count && leaves_gaps; ++r) fill(rows[r], 0);
@@ -82,28 +83,29 @@ void counts(const Call& call, Index example) {
     return row;
   };
   const Buffer<double> totals(parts_for(plan, rows) * entries, 0);
-  in_parts(plan, rows, call.workers, [&](Index part, Index first, Index last, const Workers& workers) {
-    double* own = totals.data() + part * entries;
-    const auto finish = [&](auto& machine, const Row<T>* group, int count) {
-      using N = NumberOf<std::decay_t<decltype(machine)>>;
-      Vector<T> weight{};
-      for (int r = 0; r < count; ++r) {
-        *group[r].log_z = static_cast<T>(machine.log_z(r));
-        if (machine.log_z(r) > -kInfinity<double>) weight[r] = weights[group[r].log_z - log_zs];
-      }
-      machine.for_each_marginal(plan::kFactors, [&](const plan::Leaf& leaf, const auto* found) {
-        for_each_entry(leaf, nullptr, [=](Index place, Index at) {
-          if constexpr (N::kRows > 1) {
-            own[at] += sum_across(weight != 0 ? weight * found[place] : weight)[0];
-          } else if (weight[0] != 0) {
-            own[at] += weight[0] * N::report(found[place], 0);
+  in_parts(
+      plan, rows, call.workers, [&](Index part, Index first, Index last, const Workers& workers) {
+        double* own = totals.data() + part * entries;
+        const auto finish = [&](auto& machine, const Row<T>* group, int count) {
+          using N = NumberOf<std::decay_t<decltype(machine)>>;
+          Vector<T> weight{};
+          for (int r = 0; r < count; ++r) {
+            *group[r].log_z = static_cast<T>(machine.log_z(r));
+            if (machine.log_z(r) > -kInfinity<double>) weight[r] = weights[group[r].log_z - log_zs];
           }
-        });
+          machine.for_each_marginal(plan::kFactors, [&](const plan::Leaf& leaf, const auto* found) {
+            for_each_entry(leaf, nullptr, [=](Index place, Index at) {
+              if constexpr (N::kRows > 1) {
+                own[at] += sum_across(weight != 0 ? weight * found[place] : weight)[0];
+              } else if (weight[0] != 0) {
+                own[at] += weight[0] * N::report(found[place], 0);
+              }
+            });
+          });
+        };
+        const auto refuse = [](const Row<T>& row) { *row.log_z = kNaN<T>; };
+        run_rows<false, T>(plan, workers, false, first, last, row_of, finish, refuse);
       });
-    };
-    const auto refuse = [](const Row<T>& row) { *row.log_z = kNaN<T>; };
-    run_rows<false, T>(plan, workers, false, first, last, row_of, finish, refuse);
-  });
   const bool sound = std::none_of(log_zs, log_zs + rows, [](T x) { return std::isnan(x); });
   T* out = call.output<T>(1, example);
   for (Index i = 0; i < entries; ++i) {

@@ -94,7 +94,8 @@ void multiply(const Loop* kept, int count, const Loops& reduced, const E* a, con
     }
   } else {
     for (Index i = 0; i < own.size; ++i) {
-      out[i * own.out] = reduce<Max>(reduced.begin(), reduced.count(), a + i * own.a, b + i * own.b);
+      out[i * own.out] =
+          reduce<Max>(reduced.begin(), reduced.count(), a + i * own.a, b + i * own.b);
     }
   }
 }

@@ -27,7 +27,8 @@ struct Wide {
     return value == 0 || exponent == -kInfinity<T> ? Wide{} : Wide{value, exponent + own};
   }
   [[nodiscard]] T relative_to(T top) const {
-    return std::ldexp(mantissa, static_cast<int>(smaller(larger(exponent - top, T{-2000}), T{2000})));
+    return std::ldexp(mantissa,
+                      static_cast<int>(smaller(larger(exponent - top, T{-2000}), T{2000})));
   }
 
   friend Wide operator*(Wide a, Wide b) {
@@ -108,7 +109,7 @@ struct Number : Lanes<E> {
   static double log(const E& x, int row) { return std::log(double{L::get(x, row)} / kUnit); }
   static double report(const E& x, int row) { return L::get(x, row); }
   static E inverse(E x) { return Real{1} / x; }
-  static const E& magnitude(const E& x) { return x; }
+  static E magnitude(E x) { return x; }
   static E scaled(E x, E scale) { return x * scale; }
 };
 
@@ -146,7 +147,7 @@ struct Number<Dual<Plain>> : Number<Plain> {
     const Plain value = N::inverse(x.value);
     return {value, -(x.tangent * value * value)};
   }
-  static const Plain& magnitude(const E& x) { return x.value; }
+  static Plain magnitude(E x) { return x.value; }
   static E scaled(E x, Plain scale) { return {x.value * scale, x.tangent * scale}; }
 };
 

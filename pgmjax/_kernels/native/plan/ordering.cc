@@ -62,7 +62,8 @@ double total_entries(const Neighbours& neighbours, const Words& sizes, const Wor
     later.erase(std::unique(later.begin(), later.end()), later.end());
     double entries = sizes[v];
     for (const Word place : later) entries *= sizes[order[place]];
-    if ((total += entries) > limit) return kHopeless;
+    total += entries;
+    if (total > limit) return kHopeless;
     if (later.empty()) continue;
     inherited[later[0]].insert(inherited[later[0]].end(), later.begin() + 1, later.end());
   }
@@ -146,8 +147,9 @@ class Core {
     Words versions(count, 0);
     const auto enqueue = [&](Word v) {
       const Graph::Node& node = graph[v];
-      const double score =
-          by_size && node.fill > 0 ? std::exp2(std::min(node.bits, 2.0 * kHopelessBits)) : node.fill;
+      const double score = by_size && node.fill > 0
+                               ? std::exp2(std::min(node.bits, 2.0 * kHopelessBits))
+                               : node.fill;
       const double shaken = score * (1 + noise * static_cast<double>(random_()) * 0x1p-32);
       queue.emplace(last_[v], shaken, node.bits, v, versions[v]);
       effort_ += 1;
@@ -232,7 +234,8 @@ std::optional<Words> cheap_order(const Words& sizes, const std::vector<Words>& s
 }
 
 bool is_hopeless(const Words& sizes, const std::vector<Words>& scopes, const Words& order) {
-  return total_entries(neighbours_of(sizes.size(), scopes), sizes, order, kMostEntries) == kHopeless;
+  return total_entries(neighbours_of(sizes.size(), scopes), sizes, order, kMostEntries) ==
+         kHopeless;
 }
 
 }  // namespace pgmjax::plan

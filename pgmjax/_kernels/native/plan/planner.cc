@@ -133,7 +133,8 @@ class Planner {
     for (const Words& scope : tree.scopes) {
       if (static_cast<Word>(places.size()) == tree.one) planned_.leaf_entries = planned_.buffer;
       const double entries = tree.size(scope);
-      places.push_back({reserve(entries), static_cast<Word>(std::min(entries, kLargestWord)), kNone});
+      places.push_back(
+          {reserve(entries), static_cast<Word>(std::min(entries, kLargestWord)), kNone});
     }
     const Word first = header_.first_leaf[question_.everything ? kFactors : kQuery];
     for (Word table = 0; table + 1 < static_cast<Word>(places.size()); ++table) {

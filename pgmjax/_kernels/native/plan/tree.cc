@@ -81,7 +81,7 @@ Word Tree::multiply_all(Words tables) {
   std::set<std::pair<double, Word>> smallest_first;
   for (std::size_t i = 0; i < tables.size();) {
     Word alike = tables[i];
-    while (++i < tables.size() && scopes[tables[i]] == scopes[alike]) {
+    for (++i; i < tables.size() && scopes[tables[i]] == scopes[alike]; ++i) {
       alike = multiply(alike, tables[i]);
     }
     smallest_first.emplace(size(scopes[alike]), alike);
