@@ -55,6 +55,7 @@ nav:
       - saving.md
   - About:
       - migration.md
+      - kernels.md
       - benchmarks.md
       - architecture.md
   - API reference:

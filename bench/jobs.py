@@ -39,7 +39,7 @@ def pgmjax_jobs():
 
     def tables(net, asked, frames):
         for frame in frames:
-            yield np.asarray(pg.em(net, frame).model.table(frame.columns[-1])).max().item()
+            yield np.asarray(pg.em(net, frame).model.table(net.variables.names[-1])).max().item()
 
     return pg.io.read, questions, tables
 
@@ -90,7 +90,8 @@ def pgmpy_jobs():
 LIBRARIES = {"pgmjax": pgmjax_jobs, "pyAgrum": pyagrum_jobs, "pgmpy": pgmpy_jobs}
 JOBS = {
     "questions": "Read win95pts and ask 20 questions",
-    "tables": "Fit its tables to three sets of rows",
+    "encoded": "Fit its tables to three sets of rows, encoded beforehand for pgmjax",
+    "tables": "The same from data frames of text",
 }
 
 
@@ -101,6 +102,10 @@ def run_job(job, library, folder):
     path, asked = str(folder / "net.bif"), json.loads((folder / "questions.json").read_text())
     frames = [pd.read_pickle(folder / "rows.pickle")[:count] for count in ROWS]
     work, subject = (questions, path) if job == "questions" else (tables, read(path))
+    if (job, library) == ("encoded", "pgmjax"):
+        from pgmjax.io import encode
+
+        frames = [encode(frame, subject.variables) for frame in frames]
     start = time.perf_counter()
     answers = list(work(subject, asked, frames))
     seconds = time.perf_counter() - start

@@ -32,7 +32,8 @@ SPEED_UPS = ["Speed-up", "In float64"]
 REPEATS = {"alarm": 51, "hepar2": 51, "water": 3, "barley": 3, "munin2": 3}
 BATCH = 1024
 PGMPY_SECONDS = 2
-TOO_WIDE_FOR_PYAGRUM = {"link"}
+# pyAgrum cannot read the first, and its trees for the others are vast.
+WITHOUT_PYAGRUM = {"child", "link", "munin1"}
 AGREEMENT = 1e-4
 
 Evidence = dict[str, str]
@@ -220,7 +221,7 @@ def first() -> None:
 
     def row(name: str) -> list[Any]:
         own = from_file(ours, name)
-        if name in TOO_WIDE_FOR_PYAGRUM:
+        if name in WITHOUT_PYAGRUM:
             return [name, own, "", ""]
         rival = min(from_file(load, name) for load in peers)
         return [name, own, rival, f"{own - rival:+.3f}"]

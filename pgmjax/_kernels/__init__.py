@@ -3,7 +3,7 @@
 from pgmjax._kernels import chains, direct
 from pgmjax._kernels.emissions import gaussian_log_probs, gaussian_moments, look_up, tally
 from pgmjax._kernels.library import KernelInfo, kernel_info
-from pgmjax._kernels.primitive import Arrays, Kernel, Outputs
+from pgmjax._kernels.primitive import Arrays, Kernel, Outputs, check_shapes
 from pgmjax._kernels.reference.chain import Chain
 from pgmjax._kernels.reference.gaussian import condition
 from pgmjax._kernels.reference.paths import path_score
@@ -16,6 +16,7 @@ __all__ = [
     "KernelInfo",
     "Outputs",
     "chains",
+    "check_shapes",
     "condition",
     "direct",
     "gaussian_log_probs",

@@ -15,7 +15,7 @@ from jax import ShapeDtypeStruct as Type
 from jax import lax
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
-from pgmjax._kernels.primitive import Arrays, Kernel, Outputs
+from pgmjax._kernels.primitive import Arrays, Kernel, Outputs, check_shapes
 from pgmjax._kernels.reference import parallel, paths, sequential
 from pgmjax._kernels.reference.chain import Chain
 
@@ -63,6 +63,9 @@ def sample_path(key: PRNGKeyArray, chain: Chain, scan: Scan) -> Int[Array, " T"]
 
 
 def _operands(chain: Chain) -> list[Any]:
+    steps, states = chain.emissions.shape
+    matrices = (steps - 1,) * chain.varying + (states, states)
+    check_shapes(initial=(chain.initial, (states,)), transition=(chain.transition, matrices))
     length = np.int32(len(chain.emissions)) if chain.length is None else chain.length
     starts = np.zeros(0, bool) if chain.starts is None else chain.starts
     return [*chain[:3], length.astype(np.int32), starts]

@@ -4,7 +4,7 @@ import jax.numpy as jnp
 from jax import ShapeDtypeStruct as Type
 from jaxtyping import Array, Float, Int
 
-from pgmjax._kernels.primitive import Arrays, Kernel, Outputs
+from pgmjax._kernels.primitive import Arrays, Kernel, Outputs, check_shapes
 from pgmjax._kernels.reference import gaussian, symbols
 
 
@@ -36,8 +36,18 @@ def _in_one_precision(arrays: Arrays) -> Arrays:
     return [x.astype(dtype) for x in arrays]
 
 
+def _check_parameters(x: Array, states: int, vectors: Arrays, matrices: Arrays) -> None:
+    channels = vectors[0].shape[-1] if vectors else x.shape[-1]
+    check_shapes(x=(x, (len(x), channels)))
+    for vector in vectors:
+        check_shapes(means=(vector, (states, channels)))
+    for matrix in matrices:
+        check_shapes(covariances=(matrix, (states, channels, channels)))
+
+
 def gaussian_log_probs(x: Float[Array, "N D"], *parameters: Array) -> Float[Array, "N K"]:
     """See `reference.gaussian.log_probs`."""
+    _check_parameters(x, len(parameters[0]), parameters[:2], parameters[2:])
     return _log_probs(*_in_one_precision([x, *parameters]))[0]
 
 
@@ -45,14 +55,22 @@ def gaussian_moments(
     x: Float[Array, "N D"], weights: Float[Array, "N K"], *current: Array
 ) -> Arrays:
     """See `reference.gaussian.moments`."""
+    check_shapes(weights=(weights, (len(x), weights.shape[-1])))
+    _check_parameters(x, weights.shape[1], current[:1], current[1:])
     return _moments(*_in_one_precision([x, weights, *current]))
 
 
 def look_up(table: Float[Array, "S K"], picks: Int[Array, "N D"]) -> Float[Array, "N K"]:
     """See `reference.symbols.look_up`."""
+    check_shapes(
+        table=(table, (len(table), table.shape[-1])), x=(picks, (len(picks), picks.shape[-1]))
+    )
     return _look_up(*_in_one_precision([table]), picks.astype(jnp.int32))[0]
 
 
 def tally(weights: Float[Array, "N K"], picks: Int[Array, "N D"], size: int) -> Array:
     """See `reference.symbols.tally`."""
+    check_shapes(
+        weights=(weights, (len(picks), weights.shape[-1])), x=(picks, (len(picks), picks.shape[-1]))
+    )
     return _tally(*_in_one_precision([weights]), picks.astype(jnp.int32), size=size)[0]

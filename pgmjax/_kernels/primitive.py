@@ -207,6 +207,13 @@ class Kernel:
         return call(context, *operands, *map(mlir.ir_constant, constants), **attributes)
 
 
+def check_shapes(**given: tuple[Any, tuple[int, ...]]) -> None:
+    """Native code trusts the shapes, so each array comes here with the one that it must have."""
+    for name, (array, shape) in given.items():
+        if array.shape != shape:
+            raise ValueError(f"{name} must have shape {shape}, not {array.shape}")
+
+
 def _flags(options: Options) -> str:
     return " ".join(name for name, value in options if value is True)
 

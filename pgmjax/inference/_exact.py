@@ -10,7 +10,7 @@ import numpy as np
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from pgmjax._display import Shown
-from pgmjax._kernels import direct
+from pgmjax._kernels import check_shapes, direct
 from pgmjax._numerics.checks import is_traced, whole_number
 from pgmjax.graphs import Variables
 from pgmjax.graphs._names import Name, distinct_names
@@ -208,6 +208,7 @@ def _prepared(
     question = within_budget(pose(model, goal, query, known, options), options.budget)
     on_host = jax.default_backend() == "cpu" and direct.on_host(model._stored)
     entries = model._host_log_entries() if on_host else model.log_entries()
+    check_shapes(entries=(entries, (question.layout.num_entries,)))
     likelihoods: Any = known.log_likelihoods
     if entries.dtype != likelihoods.dtype:
         dtype = jnp.result_type(entries, likelihoods)

@@ -7,12 +7,8 @@ from pgmjax.graphs._names import path_text
 from pgmjax.networks._layout import Layout
 
 
-@lru_cache(maxsize=32)
-def check_forest(layout: Layout) -> None:
-    """A factor whose scope lies within another's counts as part of that one."""
-    flat = layout.scope_variables.tolist()
-    scopes = [flat[a:b] for a, b in pairwise(layout.scope_starts.tolist()) if b - a > 1]
-    # Union-find on a plain list: NetworkX's takes longer than the inference.
+def _closes_a_loop(layout: Layout) -> bool:
+    """Union-find on a plain list: NetworkX's would take longer than the inference."""
     leaders = list(range(len(layout.variables)))
 
     def root_of(v: int) -> int:
@@ -20,18 +16,37 @@ def check_forest(layout: Layout) -> None:
             leaders[v] = v = leaders[leaders[v]]
         return v
 
+    within = layout.scope_factors[1:] == layout.scope_factors[:-1]
+    links = (
+        own[within].tolist() for own in (layout.scope_variables[:-1], layout.scope_variables[1:])
+    )
+    for a, b in zip(*links, strict=True):
+        if (a := root_of(a)) == (b := root_of(b)):
+            return True
+        leaders[b] = a
+    return False
+
+
+@lru_cache(maxsize=32)
+def check_forest(layout: Layout) -> None:
+    """A factor whose scope lies within another's counts as part of that one."""
+    if not _closes_a_loop(layout):
+        return
+    import networkx as nx
+
+    flat = layout.scope_variables.tolist()
+    scopes = [flat[a:b] for a, b in pairwise(layout.scope_starts.tolist()) if b - a > 1]
+    components = nx.utils.UnionFind()
     accepted: dict[int, list[list[int]]] = {}
     for scope in sorted(scopes, key=len, reverse=True):
-        roots = list(map(root_of, scope))
+        roots = [components[v] for v in scope]
         if len(set(roots)) == len(scope):
-            for v, root in zip(scope, roots, strict=True):
-                leaders[root] = roots[0]
+            components.union(*roots)
+            for v in scope:
                 accepted.setdefault(v, []).append(scope)
             continue
         rivals = min((accepted.get(v, []) for v in scope), key=len)
         if not any(set(scope).issubset(other) for other in rivals):
-            import networkx as nx
-
             ends = [
                 v
                 for v, root in zip(scope, roots, strict=True)

@@ -154,7 +154,7 @@ class ChainCRF(Model):
 
     def _encodes(self, inputs: Any, steps: int) -> bool:
         """Whether the encoder takes so few steps: one may be built for the longest alone."""
-        shorter = jax.ShapeDtypeStruct((steps, *inputs.shape[2:]), inputs.dtype)
+        shorter = inputs[0, :steps]
         try:
             jax.eval_shape(lambda x: self._chain(x, jnp.int32(steps)), shorter)
         except (TypeError, ValueError):

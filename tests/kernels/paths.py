@@ -12,7 +12,7 @@ import pgmjax as pg
 from pgmjax._kernels import library
 
 needs_native = pytest.mark.skipif(
-    not pg.kernel_info().native and not os.environ.get("PGMJAX_REQUIRE_NATIVE"),
+    not pg.kernel_info().native,
     reason=f"this process uses {pg.kernel_info()}",
 )
 

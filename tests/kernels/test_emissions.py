@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
+import pgmjax as pg
 from pgmjax._kernels import gaussian_log_probs, gaussian_moments, look_up, tally
 from tests.kernels.paths import needs_native, on_each_instruction_set, on_path
 
@@ -77,3 +78,12 @@ def test_symbols_out_of_range_pick_nothing(rows, states, channels, dtype):
         found = run(table, weights, symbols)
         assert_allclose(found[0], picked @ table, 1e-6)
         assert_allclose(found[1], picked.T @ weights, 1e-5)
+
+
+@pytest.mark.parametrize(
+    ("x", "weights"), [((5, 3), (5, 2)), ((5, 2), (4, 2)), ((5, 2), (5, 3)), ((5,), (5, 2))]
+)
+def test_arrays_that_do_not_fit_never_reach_the_native_code(x, weights):
+    emission = pg.emissions.Gaussian(np.zeros((2, 2)), [np.eye(2)] * 2)
+    with pytest.raises(ValueError, match="must have shape"):
+        emission.statistics(np.ones(x, np.float32), np.ones(weights, np.float32))

@@ -2,6 +2,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 from numpy.testing import assert_allclose
 from scipy.special import entr
@@ -108,3 +109,27 @@ def test_the_objective_on_200_english_sentences_is_crfsuites(data):
 def test_misuse_is_named(crf, misuse, message):
     with pytest.raises(ValueError, match=message):
         misuse(crf)
+
+
+@pytest.mark.parametrize("fixed_width", [False, True])
+def test_a_list_in_bands_fits_as_the_padded_array_does(fixed_width, monkeypatch):
+    monkeypatch.setattr("pgmjax.models._packing.MIN_SAVED_STEPS", 1)
+    rng = np.random.default_rng(0)
+    lengths = rng.permutation([30, 9, 8, 8, 7, 6, 0, *[2] * 12])
+    inputs, labels = rng.normal(size=(len(lengths), 30, 2)), rng.integers(-1, 2, (len(lengths), 30))
+    widths = set()
+
+    def encoder(x):
+        widths.add(len(x))
+        return x + np.zeros((30, 2)) if fixed_width else x
+
+    crf = pg.ChainCRF(np.eye(2), end=[0, 1], encoder=encoder)
+    options = {"weights": rng.random(len(lengths)), "optimizer": optax.sgd(0.5), "max_steps": 2}
+    listed = [[x[:n] for x, n in zip(own, lengths, strict=True)] for own in (labels, inputs)]
+    with pytest.warns(pg.ConvergenceWarning):
+        banded = pg.gradient_fit(crf, listed[0], inputs=listed[1], **options)
+    assert fixed_width or len(widths) == 3
+    with pytest.warns(pg.ConvergenceWarning):
+        padded = pg.gradient_fit(crf, labels, inputs=inputs, lengths=lengths, **options)
+    np.testing.assert_allclose(banded.history, padded.history, 1e-5)
+    np.testing.assert_allclose(banded.model.transition, padded.model.transition, 1e-4)
